@@ -1,0 +1,34 @@
+"""The built-in corpus: prose that ships with every Python, read at run time."""
+
+import ast
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from .records import Document
+
+_PACKAGES = ["", "asyncio", "collections", "email", "http", "importlib", "logging", "unittest"]
+
+
+def summaries() -> Iterator[Document]:
+    """Standard-library docstrings: the body is the text, and the first line its summary."""
+    library, seen = Path(sysconfig.get_path("stdlib")), set()
+    for path in (path for name in _PACKAGES for path in sorted((library / name).glob("*.py"))):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(path.read_bytes())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                head, _, body = (ast.get_docstring(node) or "").partition("\n\n")
+                text = " ".join(body.split())
+                if "\n" not in head and 15 <= len(head) < len(text) and text not in seen:
+                    seen.add(text)
+                    yield Document(text, head)
+
+
+def prose() -> Iterator[Document]:
+    """The language reference, as `help()` shows it."""
+    from pydoc_data.topics import topics
+
+    return (Document(text) for text in dict.fromkeys(topics.values()))
