@@ -1,0 +1,106 @@
+"""Choose the modules that become FSDP units: gathered, used and freed as one."""
+
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from torch import nn
+
+from .environment import UserError
+
+
+class Candidate(NamedTuple):
+    """What a policy judges. `size` counts the parameters that no inner unit has taken."""
+
+    name: str
+    module: nn.Module
+    size: int
+
+
+Policy = Callable[[Candidate], bool]
+
+
+def by_class(*classes: type[nn.Module]) -> Policy:
+    return lambda candidate: isinstance(candidate.module, classes)
+
+
+def by_size(min_params: int) -> Policy:
+    return lambda candidate: candidate.size >= min_params
+
+
+def by_depth(max_depth: int) -> Policy:
+    """Depth is the number of parts in a name: `transformer.h.0` is at 3."""
+    return lambda candidate: candidate.name.count(".") < max_depth
+
+
+def by_function(function: Callable[[nn.Module], bool]) -> Policy:
+    return lambda candidate: function(candidate.module)
+
+
+def by_hand(modules: Iterable[nn.Module]) -> Policy:
+    chosen = set(modules)
+    return lambda candidate: candidate.module in chosen
+
+
+def all_of(*policies: Policy) -> Policy:
+    return lambda candidate: all(policy(candidate) for policy in policies)
+
+
+def any_of(*policies: Policy) -> Policy:
+    return lambda candidate: any(policy(candidate) for policy in policies)
+
+
+def find_units(model: nn.Module, policy: Policy) -> list[nn.Module]:
+    """The modules that `policy` picks, inner ones first, as FSDP needs them.
+
+    Composer's `_fsdp_wrap` on a module overrules the policy. A module that shares a weight
+    with one outside it is never picked, so a tied weight falls to a unit around all its uses.
+    """
+    uses = _count_uses(model)
+    units: list[nn.Module] = []
+    taken: set[nn.Parameter] = set()
+
+    def visit(name: str, module: nn.Module) -> None:
+        for child_name, child in module.named_children():
+            visit(f"{name}.{child_name}".lstrip("."), child)
+        inside = _count_uses(module)
+        size = sum(weight.numel() for weight in inside if weight not in taken)
+        # FSDP gathers when a unit is called, and a container such as ModuleList never is.
+        called = type(module).forward is not nn.Module.forward
+        whole = all(count == uses[weight] for weight, count in inside.items())
+        if module is model or not (size and called and whole):
+            return
+        verdict = getattr(module, "_fsdp_wrap", policy(Candidate(name, module, size)))
+        if verdict and isinstance(verdict, dict):
+            raise UserError(f"{name} asks for FSDP settings of its own. Return True or False.")
+        if verdict:
+            units.append(module)
+            taken.update(inside)
+
+    visit("", model)
+    if not units:
+        raise UserError(
+            "the wrapping policy matches no module that can be a unit. Check the block class, "
+            "lower --min-params, raise --max-wrap-depth, or pass --wrap root."
+        )
+    return units
+
+
+def _count_uses(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
+
+
+def choose_units(model: nn.Module, block: type[nn.Module], args: Namespace) -> list[nn.Module]:
+    """The units that the flags ask for. Composer's `fsdp_wrap_fn` stands in for `block`."""
+    if args.wrap == "root":
+        return []
+    if args.wrap == "size":
+        policy = by_size(args.min_params or 1_000_000)
+    elif function := getattr(model, "fsdp_wrap_fn", None):
+        policy = by_function(function)
+    else:
+        policy = by_class(block)
+    if args.max_wrap_depth:
+        policy = all_of(policy, by_depth(args.max_wrap_depth))
+    return find_units(model, policy)
