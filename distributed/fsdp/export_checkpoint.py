@@ -1,0 +1,42 @@
+"""Turn a checkpoint of either form into a folder for from_pretrained. One process, no GPU."""
+
+import argparse
+import shutil
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from utils.checkpoint import read_weights
+from utils.environment import UserError
+from utils.manifest import find_damage, publish, read_manifest
+
+
+def export_checkpoint(checkpoint: Path, folder: Path) -> None:
+    if damage := find_damage(checkpoint):
+        raise UserError(f"cannot export {checkpoint}: {damage}. Name a sound step-* folder.")
+    if folder.exists() and any(folder.iterdir()):
+        raise UserError(f"{folder} is not empty. Name a new folder.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        draft = Path(scratch, "model")
+        draft.mkdir()
+        for name in (read_manifest(checkpoint) or {})["files"]:
+            if not name.endswith((".distcp", ".metadata", ".safetensors")):
+                shutil.copyfile(checkpoint / name, draft / name)
+        save_file(read_weights(checkpoint), draft / "model.safetensors", {"format": "pt"})
+        publish(draft, folder.resolve())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", type=Path, help="such as OUT/checkpoints/step-00000100")
+    parser.add_argument("folder", type=Path, help="the model folder to make")
+    warnings.filterwarnings("ignore", message="torch.distributed is disabled")
+    try:
+        export_checkpoint(**vars(parser.parse_args()))
+    except (UserError, OSError, SafetensorError) as error:
+        sys.exit(f"error: {error}")
