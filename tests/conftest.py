@@ -1,0 +1,84 @@
+import itertools
+import json
+import os
+import random
+import shlex
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Before any library reads them. The ranks inherit all of these.
+_cache = tempfile.TemporaryDirectory()
+_tests = Path(__file__).parent
+os.environ["HF_DATASETS_CACHE"] = _cache.name
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = f"{_tests}{os.pathsep}{_tests.parent / 'distributed' / 'fsdp'}"
+pytest.register_assert_rewrite("harness", "reference")
+
+from harness import SCRIPTS, Ranks, device_for, run_script  # noqa: E402
+from make_tiny_model import make_tiny_model  # noqa: E402
+
+
+def sample_rows(count, seed):
+    chance = random.Random(seed)
+    words = ["rank", "shard", "gather", "free", "the", "a", "step", "loss", "unit", "of"]
+
+    def sentence(longest):
+        return " ".join(chance.choices(words, k=chance.randint(1, longest)))
+
+    return [{"text": sentence(9), "summary": sentence(3)} for _ in range(count)]
+
+
+class Lab:
+    """Tiny models and data, and the scripts run on them."""
+
+    def __init__(self, folder):
+        self.folder, self._numbers = folder, itertools.count()
+        for family in SCRIPTS:
+            make_tiny_model(family, folder / family)
+            make_tiny_model(family, folder / f"{family}-dropout", dropout=0.1)
+        self.train_rows, self.validation_rows = sample_rows(19, 0), sample_rows(5, 1)
+        self.train_data = self.write(self.train_rows)
+        self.validation_data = self.write(self.validation_rows)
+
+    def new_path(self, suffix=""):
+        return self.folder / f"item-{next(self._numbers)}{suffix}"
+
+    def write(self, rows):
+        path = self.new_path(".jsonl")
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return path
+
+    def argv(self, family, flags, out, ranks):
+        """Later flags win, so `flags` can overrule each of these."""
+        words = f"--model {self.folder / family} --output-dir {out} --max-length 32 --lr 0.003"
+        words += f" --precision fp32 --device {device_for(ranks)}"
+        if "--train-data" not in flags:
+            words += f" --train-data {self.train_data} --val-data {self.validation_data}"
+        if family == "t5":
+            words += " --rouge-examples 0 --max-target-length 12 --prefix ''"
+        return shlex.split(f"{words} {flags}")
+
+    def start(self, family, flags, ranks, out, probe=None):
+        return Ranks(ranks, run_script, family, self.argv(family, flags, out, ranks), probe)
+
+    def attempt(self, family, flags="", ranks=2, out=None, probe=None):
+        out = out or self.new_path()
+        outcome = self.start(family, flags, ranks, out, probe).wait()
+        outcome.out = out
+        return outcome
+
+    def run(self, *arguments, **options):
+        return self.attempt(*arguments, **options).ok()
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory):
+    return Lab(tmp_path_factory.mktemp("lab"))
+
+
+@pytest.fixture(params=list(SCRIPTS))
+def family(request):
+    return request.param
