@@ -111,7 +111,7 @@ def on_ranks(size, function, *arguments):
 
 def run_script(family, argv, probe=None):
     """`probe(script)` may instrument the script; what it returns, filled by the run, comes back."""
-    script = importlib.import_module(SCRIPTS[family])
+    script = importlib.import_module(SCRIPTS.get(family, family))
     found = probe(script) if probe else None
     script.main(argv)
     return found

@@ -16,6 +16,7 @@ AUTO = {
     "t5": transformers.AutoModelForSeq2SeqLM,
     "bert": transformers.AutoModelForMaskedLM,
     "gpt2": transformers.AutoModelForCausalLM,
+    "llama": transformers.AutoModelForCausalLM,
 }
 # Every family ends its first epoch with a short batch, and starts a second.
 RUN = "--max-steps 4 --global-batch-size 7 --lr-schedule constant --weight-decay 0.1"

@@ -48,7 +48,7 @@ def _possible(case):
 
 
 def _cover_pairs(options, needed):
-    """Seeded cases that hold every possible pair of values in which a `needed` option takes part."""
+    """Seeded cases with every possible pair of values that involves a `needed` option."""
     chance = random.Random(0)
     cases = [{name: chance.choice(x) for name, x in options.items()} for _ in range(3000)]
     pairs = [

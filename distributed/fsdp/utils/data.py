@@ -86,7 +86,8 @@ def _prepare(
         origin: object = [(str(path), checksum(path)) for path in files]
     else:
         origin, source = sys.version, "the built-in corpus"
-    code = map(inspect.getsource, [tokenize, corpus, formats, records, sys.modules[__name__]])
+    readers = [corpus, formats, records, sys.modules[__name__]]
+    code = [inspect.getsource(tokenize), *map(inspect.getsource, readers)]
     vocabulary = tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map
     key = hashlib.sha256(repr([origin, wanted, settings, vocabulary, *code]).encode()).hexdigest()
     folder = Path(datasets.config.HF_DATASETS_CACHE, "fsdp_examples", key[:32])
@@ -109,9 +110,8 @@ def _prepare(
                 " ".join([f"{source} is empty of examples.", *notes, "Pass other data."])
             )
         if truncated:
-            notes.append(
-                f"{source}: truncated {truncated:,} of {count:,} examples ({truncated / count:.1%})."
-            )
+            share = f"{truncated:,} of {count:,} examples ({truncated / count:.1%})"
+            notes.append(f"{source}: truncated {share}.")
         (folder / "about.json").write_text(
             json.dumps({"digest": digest.hexdigest(), "notes": notes})
         )
@@ -138,7 +138,7 @@ def in_groups(documents: Iterable[Document]) -> Iterator[list[Document]]:
 
 
 def pack(documents: Iterable[Document], tokenizer: Any, size: int, end: int) -> Iterator[list[int]]:
-    """Consecutive blocks of `size` tokens, with `end` after each document. The last may be short."""
+    """Blocks of `size` tokens, with `end` after each document. The last may be short."""
     tokens: list[int] = []
     for group in in_groups(documents):
         encoded = tokenizer([document.text for document in group], add_special_tokens=False)

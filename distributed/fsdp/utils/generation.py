@@ -24,13 +24,11 @@ def generate(model: Any, batches: Batches, max_new_tokens: int) -> list[list[int
     outputs: list[tuple[int, list[int]]] = []
     with evaluating(model):
         for batch in batches:
-            mask = batch.attention_mask
+            inputs, mask = batch.input_ids, batch.attention_mask
             with nullcontext() if fsdp2 else fsdp1.root_gathered(model):
                 ids = model.generate(
-                    input_ids=batch.input_ids,
-                    attention_mask=torch.ones_like(batch.input_ids)
-                    if mask is None
-                    else mask.long(),
+                    input_ids=inputs,
+                    attention_mask=torch.ones_like(inputs) if mask is None else mask.long(),
                     max_new_tokens=max_new_tokens,
                     do_sample=False,
                     num_beams=1,
@@ -45,8 +43,7 @@ def score_summaries(
     model: Any, tokenizer: Any, batches: Batches, args: Namespace
 ) -> dict[str, float]:
     """Mean ROUGE F1 with stemming, out of 100 as in papers. Writes predictions.jsonl."""
-    from rouge_score.rouge_scorer import RougeScorer  # Slow to import, and only needed here.
-    from rouge_score.tokenizers import DefaultTokenizer
+    from rouge_score import rouge_scorer, tokenizers  # Slow to import, and only needed here.
 
     outputs = generate(model, batches, args.max_target_length)
     predictions = tokenizer.batch_decode(outputs, skip_special_tokens=True)
@@ -59,6 +56,8 @@ def score_summaries(
     for wanted, made in pairs[:2]:
         say(f"  reference:  {' '.join(wanted.split())[:300]}\n  prediction: {made[:300]}")
     kinds = ["rouge1", "rouge2", "rougeL"]
-    scorer = RougeScorer(kinds, tokenizer=DefaultTokenizer(use_stemmer=True))
+    scorer = rouge_scorer.RougeScorer(
+        kinds, tokenizer=tokenizers.DefaultTokenizer(use_stemmer=True)
+    )
     scores = [scorer.score(wanted, made) for wanted, made in pairs]
     return {kind: 100 * sum(s[kind].fmeasure for s in scores) / len(scores) for kind in kinds}

@@ -48,9 +48,8 @@ def _attention(
         scores += rest["position_bias"].contiguous()
     if mask is not None:
         scores += torch.where(mask, 0.0, -torch.inf)
-    return (_dropout(scores.softmax(-1), rest["dropout"]) @ value).transpose(
-        1, 2
-    ).contiguous(), None
+    output = _dropout(scores.softmax(-1), rest["dropout"]) @ value
+    return output.transpose(1, 2).contiguous(), None
 
 
 def _mask(mask_function: Any, attention_mask: Tensor | None = None, **rest: Any) -> Tensor | None:

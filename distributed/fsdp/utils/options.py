@@ -5,6 +5,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
@@ -152,6 +153,12 @@ def _check_combinations(args: argparse.Namespace) -> None:
         ),
         "--val-data needs --train-data, or --eval-only.": (
             args.val_data and not args.train_data and not args.eval_only
+        ),
+        "ROUGE needs `pip install rouge-score`. Or pass --rouge-examples 0.": (
+            getattr(args, "rouge_examples", 0) and not find_spec("rouge_score")
+        ),
+        "--tensorboard needs `pip install tensorboard`.": (
+            args.tensorboard and not find_spec("tensorboard")
         ),
         "--train-split needs --train-data.": args.train_split and not args.train_data,
         "--val-split needs --val-data.": args.val_split and not args.val_data,

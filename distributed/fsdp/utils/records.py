@@ -162,10 +162,11 @@ def _read_records(path: Path, wanted: Columns, note: Note) -> Iterator[Document]
         rows = formats.read_arrow(path, kind == "parquet")
     else:
         rows = formats.read_table(path, note, lambda names: bool(_match(names, wanted)))
-    first, names, columns = [], {}, None
-    for row in islice(rows, 100):  # A JSON record may leave out a key that later ones have.
-        first.append(row)
-        names |= dict.fromkeys(name for name, _ in row[1])
+    names: dict[str, None] = {}
+    first, columns = [], None
+    for place, row in islice(rows, 100):  # A JSON record may leave out a key that later ones have.
+        first.append((place, row))
+        names |= dict.fromkeys(name for name, _ in row)
         if columns := _match(names, wanted):
             break
     if not first:

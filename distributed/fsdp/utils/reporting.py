@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from .environment import UserError, gather, say, together
+from .environment import gather, say, together
 from .flops import peak_flops
 from .steps import Metrics
 
@@ -48,10 +48,8 @@ class Reporter(ExitStack):
     def _open(self, step: int, last_step: int) -> None:
         folder = self._args.output_dir
         if self._args.tensorboard:
-            try:
-                from torch.utils.tensorboard import SummaryWriter
-            except ImportError as error:
-                raise UserError("--tensorboard needs `pip install tensorboard`.") from error
+            from torch.utils.tensorboard import SummaryWriter  # An optional dependency.
+
             purge = None if self._args.eval_only else step + 1
             self._curves = self.enter_context(
                 SummaryWriter(folder / "tensorboard", purge_step=purge)

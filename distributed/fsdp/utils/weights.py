@@ -26,9 +26,7 @@ def open_model(model_class: type[PreTrainedModel], args: Namespace) -> Any:
             with torch.device("meta"):
                 model = model_class(config)
         else:
-            torch.manual_seed(
-                args.seed
-            )  # All ranks must draw the same for weights not in the file.
+            torch.manual_seed(args.seed)  # All ranks draw the same for weights not in the file.
             # "auto" keeps the file's type, since a cast here would copy the whole model.
             model, found = model_class.from_pretrained(
                 args.model, config=config, dtype="auto", output_loading_info=True

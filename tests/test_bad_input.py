@@ -1,0 +1,63 @@
+"""One clear message, a non-zero exit on every rank, and no hang."""
+
+import shutil
+
+import pytest
+import torch
+
+from harness import device_for
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--train-data missing.jsonl", "missing.jsonl does not exist"),
+        ("--model no/such-model", "cannot load --model no/such-model"),
+        ("--model ./nowhere", "no such folder"),
+        ("--model {lab}/bert", "is a bert model, but this script trains gpt2"),
+        ("--max-length 513", "512 positions"),
+        ("--batch-size 0", "--batch-size: must be 1 or more"),
+        ("--lr nan", "--lr: must be 0 or more"),
+        ("--unheard-of", "--unheard-of"),
+        ("--sharding hybrid --shard-size 3", "divides"),
+        ("--shard-size 2", "needs --sharding hybrid"),
+        ("--wrap size --min-params 999999", "matches no module"),
+        ("--max-wrap-depth 2", "matches no module"),
+        ("--backward-prefetch post", "FSDP1's"),
+        ("--fsdp-version 1 --max-inflight-gathers 3", "only on or off"),
+        ("--fsdp-version 1 --cpu-offload --device cpu", "only from a GPU"),
+        ("--text-column body", "--text-column"),
+        ("--resume {lab}/nowhere", "no such folder"),
+        ("--eval-only --resume", "no checkpoint to evaluate"),
+        ("--output-dir {lab}/gpt2/config.json/out", "cannot write"),
+    ],
+)
+def test_bad_flags(lab, flags, words):
+    lab.attempt("gpt2", flags.format(lab=lab.folder)).refused(words)
+
+
+@pytest.mark.parametrize("rows", [[], [{"text": " ", "summary": ""}]])
+def test_empty_data(lab, family, rows):
+    lab.attempt(family, f"--train-data {lab.write(rows)}").refused("empty")
+
+
+def test_a_model_without_its_tokenizer(lab, family):
+    folder = shutil.copytree(
+        lab.folder / family, lab.new_path(), ignore=shutil.ignore_patterns("tok*")
+    )
+    lab.attempt(family, f"--model {folder}").refused("tokenizer")
+
+
+def _one_gpu(_):
+    torch.cuda.device_count = lambda: 1
+
+
+def test_more_ranks_than_gpus(lab):
+    lab.attempt("gpt2", "--device auto", probe=_one_gpu).refused("1 GPU(s) for 2 rank(s)")
+    lab.run("gpt2", "--device cpu --max-steps 1", probe=_one_gpu)
+
+
+def test_asking_for_gpus_never_falls_back(lab):
+    if device_for(2) == "cuda":
+        pytest.skip("this machine has the GPUs")
+    lab.attempt("gpt2", "--device cuda").refused("--device cpu")

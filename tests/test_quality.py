@@ -1,0 +1,115 @@
+"""ROUGE, perplexity and accuracy are right, and the same on any layout."""
+
+import json
+import math
+from functools import cache
+
+import pytest
+import torch
+import transformers
+from rouge_score.rouge_scorer import RougeScorer
+
+from harness import read_log
+from reference import AUTO
+from utils import batching
+from utils.generation import generate
+
+LAYOUTS = [
+    (1, ""),
+    (3, "--max-inflight-gathers 3"),
+    (2, "--fsdp-version 1"),
+    (2, "--fsdp-version 1 --sharding grad-op"),
+]
+PAIRS = [("x", "a"), ("y y y y", "rank of a"), ("z z", "the step")]
+
+
+@cache
+def _summarizer(lab):
+    """A model whose summaries end at different tokens, so that ranks finish apart."""
+    data = lab.write([{"text": text, "summary": summary} for text, summary in PAIRS])
+    flags = f"--train-data {data} --val-data {data} --max-steps 80 --lr 0.02"
+    return lab.run("t5", flags, ranks=1).out / "model"
+
+
+@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
+def test_rouge_scores_what_a_plain_process_generates(lab, ranks, layout):
+    folder = _summarizer(lab)
+    rows = [{"text": text, "summary": "a steps"} for text, _ in PAIRS * 2]
+    flags = f"--model {folder} --val-data {lab.write(rows)} --eval-only --rouge-examples 5"
+    run = lab.run("t5", f"{flags} --test-batch-size 1 {layout}", ranks)
+
+    model, tokenizer = (
+        AUTO["t5"].from_pretrained(folder),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    made = [
+        model.generate(**tokenizer(row["text"], return_tensors="pt"), max_new_tokens=12)[0]
+        for row in rows[:5]
+    ]
+    assert len(set(map(len, made))) == 3
+    wanted = tokenizer.batch_decode(made, skip_special_tokens=True)
+    lines = (run.out / "predictions.jsonl").read_text().splitlines()
+    assert [json.loads(line)["prediction"] for line in lines] == wanted
+    assert f"prediction: {wanted[1]}" in run.output
+    scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
+    for kind in scorer.rouge_types:
+        mean = sum(scorer.score("a steps", text)[kind].fmeasure for text in wanted) / 5
+        assert read_log(run.out, "eval")[0][kind] == pytest.approx(100 * mean)
+
+
+def _generate_between_steps(script):
+    train_step, batches, made = script.train_step, script.Batches, []
+    script.Batches = lambda *x, **y: made.append(batches(*x, **y)) or made[-1]
+
+    def step(state, *rest):
+        metrics = train_step(state, *rest)
+        generate(state.model, made[1], 3)
+        return metrics
+
+    script.train_step = step
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_training_goes_on_after_generation(lab, version):
+    flags = f"--max-steps 3 --fsdp-version {version}"
+    runs = [lab.run("t5", flags, probe=probe) for probe in (None, _generate_between_steps)]
+    assert len({tuple(entry["loss"] for entry in read_log(run.out)) for run in runs}) == 1
+
+
+@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
+def test_perplexity_is_that_of_consecutive_blocks(lab, ranks, layout):
+    out = lab.run("gpt2", f"--eval-only {layout}", ranks).out
+    tokenizer = transformers.AutoTokenizer.from_pretrained(lab.folder / "gpt2")
+    text = "".join(row["text"] + tokenizer.eos_token for row in lab.validation_rows)
+    blocks = tokenizer(text, return_tensors="pt").input_ids.split(32, dim=1)
+    blocks = [ids for ids in blocks if ids.numel() > 1]  # A lone token has no target.
+    model = AUTO["gpt2"].from_pretrained(lab.folder / "gpt2")
+    total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in blocks)
+    wanted = math.exp(total / sum(ids.numel() - 1 for ids in blocks))
+    assert read_log(out, "eval")[0]["perplexity"] == pytest.approx(wanted, rel=1e-4)
+    assert [path.name for path in out.iterdir()] == ["metrics.jsonl"]
+
+
+def _examples(_):
+    seen, collate = [], batching.collate
+    batching.collate = lambda examples, *rest: seen.extend(examples) or collate(examples, *rest)
+    return seen
+
+
+def test_accuracy_of_an_export_and_of_a_checkpoint(lab):
+    trained = lab.run("bert", "--max-steps 30 --lr 0.02", ranks=1).out
+    run = lab.run(
+        "bert",
+        f"--eval-only --model {trained}/model --val-data {lab.train_data}",
+        1,
+        probe=_examples,
+    )
+    model, hits = AUTO["bert"].from_pretrained(trained / "model"), []
+    for example in run.results[0]:
+        labels = torch.tensor(example["labels"])
+        guesses = model(torch.tensor([example["input_ids"]])).logits[0].argmax(1)
+        hits += (guesses == labels)[labels != -100].tolist()
+    assert any(hits)
+    flags = f"--eval-only --resume {trained}/checkpoints/step-00000030 --val-data {lab.train_data}"
+    for other in [run, *(lab.run("bert", f"{flags} {layout}", ranks) for ranks, layout in LAYOUTS)]:
+        assert read_log(other.out, "eval")[0]["accuracy"] == pytest.approx(sum(hits) / len(hits))

@@ -1,0 +1,286 @@
+"""The loop: the loss, the batches, the schedule and what a run writes."""
+
+import itertools
+import json
+import math
+from argparse import Namespace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from datasets import Dataset
+from torch.distributed.fsdp import fully_shard
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import BERT_training
+import GPT2_training
+import T5_training
+from harness import losses, on_ranks, read_log
+from reference import AUTO, joined, local, stock_loss, watch
+from utils import environment, kernels
+from utils.batching import IGNORE, Batches, collate
+from utils.optimization import Schedule
+from utils.steps import TrainState, train_step
+
+CPU = torch.device("cpu")
+STEP_ARGS = Namespace(
+    seed=0, device=CPU, sharding="full", shard_size=2, grad_norm_type="2", max_grad_norm=0
+)
+
+
+def _masked(targets):
+    ids = list(range(5, 16))
+    return {"input_ids": ids, "labels": [*ids[:targets], *[IGNORE] * (11 - targets)]}
+
+
+def _step_with(folder, splits):
+    """Each split gives each rank its micro-batches, as lists of target counts."""
+    model = AUTO["bert"].from_pretrained(folder)
+    fully_shard(model, mesh=environment.make_mesh(CPU, 2))
+    optimizer, found = torch.optim.SGD(model.parameters(), lr=0), []
+    optimizer.register_step_pre_hook(
+        lambda *_: found.append(
+            {n: local(w.grad.full_tensor()) for n, w in model.named_parameters()}
+        )
+    )
+    for split in splits:
+        calls = split[torch.distributed.get_rank()]
+        batches = [collate(list(map(_masked, counts)), counts, CPU, 64) for counts in calls]
+        state = TrainState(model, optimizer)
+        loss = train_step(state, batches, BERT_training.summed_loss, 0, STEP_ARGS)["loss"]
+        found[-1] = loss, found[-1]
+    return found
+
+
+def test_every_split_of_rows_gives_the_mean_over_all_targets(lab):
+    counts, splits = [1, 9, 3, 7], []
+    for places in itertools.product(range(4), repeat=4):
+        calls = [
+            [n for n, place in zip(counts, places, strict=True) if place == at] for at in range(4)
+        ]
+        if places[0] == 0:  # The rest are the same but for the order of ranks or calls.
+            splits.append([calls[:2], calls[2:]])
+    model = AUTO["bert"].from_pretrained(lab.folder / "bert")
+    plain = stock_loss(model, list(map(_masked, counts)))
+    plain.backward()
+    wanted = {name: local(weight.grad) for name, weight in model.named_parameters()}
+    for loss, gradients in on_ranks(2, _step_with, lab.folder / "bert", splits)[0]:
+        assert loss == pytest.approx(plain.item(), abs=1e-5)
+        torch.testing.assert_close(gradients, wanted, rtol=1e-4, atol=1e-6)
+
+
+def test_no_target_on_one_rank_or_on_all(lab):
+    one, both = on_ranks(2, _step_with, lab.folder / "bert", [[[[0]], [[3]]], [[[0]], [[0]]]])[0]
+    assert 0 < one[0] < math.inf
+    assert both[0] == 0
+    assert not any(gradient.any() for gradient in both[1].values())
+
+
+def _example(family, length):
+    row = {"input_ids": list(range(5, 5 + length)), "labels": list(range(5, 5 + length // 2))}
+    if family == "t5":
+        return T5_training.make_example(row, None, start=0)
+    return GPT2_training.make_example(row, None)
+
+
+def _open(lab, name, **settings):
+    family = name.partition("-")[0]
+    model = AUTO[family].from_pretrained(
+        lab.folder / name, attn_implementation=kernels.ATTENTION, **settings
+    )
+    script = {"t5": T5_training, "bert": BERT_training, "gpt2": GPT2_training}[family]
+    return model, lambda batch: script.summed_loss(model, batch).total
+
+
+@pytest.mark.parametrize("width", [16, 64])
+def test_padding_changes_no_loss(lab, family, width):
+    _, loss = _open(lab, family)
+    rows = [_example(family, 6), _example(family, width)]
+    apart = sum(loss(collate([row], [0], CPU, 64)) for row in rows)
+    assert loss(collate(rows, [0, 1], CPU, 64)).item() == pytest.approx(apart.item(), rel=1e-5)
+
+
+def test_the_end_token_is_a_target_though_it_equals_the_padding():
+    rows = [GPT2_training.make_example({"input_ids": ids}, None) for ids in ([5, 6, 0], [1] * 5)]
+    assert collate(rows, [0, 1], CPU, 64).targets.tolist() == [6, 0, 1, 1, 1, 1]
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.shapes = set(), set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        self.names.add(operation.__name__.partition(".")[0])
+        self.shapes.add(tuple(getattr(result, "shape", ())))
+        return result
+
+
+def test_a_micro_batch_reads_no_value_back_and_never_holds_all_logits(lab, family):
+    model, loss = _open(lab, family)
+    batch = collate([_example(family, 40), _example(family, 64)], [0, 1], CPU, 64)
+    with _Operations() as seen:
+        loss(batch).backward()
+    assert not seen.names & {"_local_scalar_dense", "nonzero", "is_nonzero", "equal"}
+    logits = [shape for shape in seen.shapes if shape[-1:] == (model.config.vocab_size,)]
+    assert max(math.prod(shape[:-1]) for shape in logits) <= 21 < len(batch.targets)
+
+
+def test_cpu_attention_with_dropout_equals_the_stock_one(lab, family, monkeypatch):
+    monkeypatch.setattr(kernels, "_dropout", lambda values, rate: values)
+    model, loss = _open(lab, f"{family}-dropout")
+    kernels.use_fast_kernels(model, CPU)
+    batch = collate([_example(family, 9), _example(family, 20)], [0, 1], CPU, 64)
+    found = []
+    for training in (True, False):
+        model.train(training).zero_grad()
+        loss(batch).backward()
+        found.append([weight.grad for weight in model.parameters()])
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
+def test_cpu_dropout_has_the_right_rate_and_mean():
+    torch.manual_seed(0)
+    values = kernels._dropout(torch.ones(250_001, 4), 0.1)
+    assert (values == 0).float().mean(0).tolist() == pytest.approx([0.1] * 4, abs=0.003)
+    assert values.mean().item() == pytest.approx(1, abs=0.002)
+    assert torch.corrcoef(values.T).triu(1).abs().max() < 0.01
+
+
+def test_dropout_is_on_in_training_and_off_in_evaluation(lab, family):
+    names = [family, f"{family}-dropout"]
+    flags = "--lr 0 --max-steps 2 --eval-every 1 --eval-first"
+    without, with_ = (lab.run(family, f"{flags} --model {lab.folder / name}").out for name in names)
+    assert all(a != b for a, b in zip(losses(without), losses(with_), strict=True))
+    assert read_log(without, "eval") == read_log(with_, "eval")
+    assert [entry["step"] for entry in read_log(with_, "eval")] == [0, 1, 2]
+
+
+def test_masking_follows_the_rule_and_spares_special_tokens():
+    ids = np.tile(np.arange(1000), 200)
+    row, ordinary = {"input_ids": ids.tolist()}, np.arange(5, 1000)
+    example = BERT_training.make_example(row, np.random.default_rng(0), 4, ordinary)
+    inputs, chosen = np.array(example["input_ids"]), np.array(example["labels"]) != IGNORE
+    assert not chosen[ids < 5].any()
+    assert (inputs == ids)[~chosen].all()
+    assert chosen.mean() == pytest.approx(0.15, abs=0.005)
+    assert (inputs[chosen] == 4).mean() == pytest.approx(0.8, abs=0.01)
+    assert (inputs == ids)[chosen].mean() == pytest.approx(0.1, abs=0.01)
+    assert (inputs[chosen] >= 4).all()
+
+
+def _epochs(seed, train):
+    lengths = np.random.default_rng(0).integers(1, 99, 203).tolist()
+    args = Namespace(seed=seed, batch_size=3, test_batch_size=8, global_batch_size=8)
+    args.device, args.max_length = CPU, 9
+
+    def draw(_, random):
+        return {"input_ids": [int(random.integers(2**30))], "labels": [0]}
+
+    batches = Batches(Dataset.from_dict({"length": lengths}), draw, args, train)
+    epochs = [
+        [b for step in range(first, first + 26) for b in batches.at(step)] for first in (1, 27)
+    ]
+    spread = np.mean([np.ptp(np.take(lengths, batches.rows(step))) for step in range(1, 26)])
+    pairs = [
+        [p for b in e for p in zip(b.rows, b.input_ids[:, 0].tolist(), strict=True)] for e in epochs
+    ]
+    return pairs, spread
+
+
+def test_epochs_cover_each_row_once_in_a_new_order_with_new_draws():
+    ((first, second), spread), ((other, _), _) = (on_ranks(1, _epochs, s, True)[0] for s in (1, 2))
+    assert sorted(row for row, _ in first) == sorted(row for row, _ in second) == list(range(203))
+    assert list(dict(second)) != list(dict(first)) != list(dict(other))
+    assert not set(first) & set(second)
+    assert spread < 6
+    (first, second), _ = on_ranks(1, _epochs, 1, False)[0]
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("flags", "factors"),
+    [
+        ("--lr-schedule cosine --max-steps 3", [1, 0.75, 0.25]),
+        ("--lr-schedule linear --max-steps 4 --warmup-steps 2", [0.5, 1, 1, 0.5]),
+        ("--lr-schedule step --gamma 0.5 --epochs 2 --max-steps 9", [1, 1, 0.5, 0.5]),
+        ("--lr-schedule constant --epochs 2 --max-steps 3", [1, 1, 1]),
+        ("--lr-schedule constant", [1, 1]),
+    ],
+)
+def test_schedules_and_limits(lab, flags, factors):
+    log = read_log(lab.run("t5", f"{flags} --lr 0.01 --global-batch-size 10", ranks=1).out)
+    assert [entry["lr"] for entry in log] == pytest.approx([0.01 * x for x in factors])
+
+
+def test_the_last_step_is_left_to_the_end():
+    schedule = Schedule(Namespace(max_steps=6, epochs=None, eval_only=False), 2)
+    assert [step for step in range(1, 7) if schedule.due(step, 2)] == [2, 4]
+
+
+def _forward_sizes(script):
+    sizes, summed_loss = [], script.summed_loss
+    script.summed_loss = lambda model, batch: (
+        sizes.append(len(batch.rows)) or summed_loss(model, batch)
+    )
+    return sizes
+
+
+def test_batch_sizes_bound_each_forward_call(lab):
+    flags = "--max-steps 1 --batch-size 2 --global-batch-size 7 --test-batch-size 1"
+    assert lab.run("t5", flags, probe=_forward_sizes).results == [[2, 2, 1, 1, 1], [2, 1, 1, 1, 0]]
+
+
+def test_t5_flags_shape_the_examples(lab):
+    flags = "--max-steps 1 --prefix Q: --max-length 9 --max-target-length 4"
+    run = lab.run("t5", flags, ranks=1, probe=watch)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(lab.folder / "t5")
+    for example in run.results[0][0]["examples"]:
+        assert tokenizer.decode(example["input_ids"]).startswith("Q:")
+        assert len(example["input_ids"]) <= 9 and len(example["labels"]) <= 4
+        assert example["input_ids"][-1] == example["labels"][-1] == tokenizer.eos_token_id
+    assert "truncated" in run.output
+
+
+def test_what_a_run_writes(lab, family):
+    run = lab.run(family, "--max-steps 3 --lr-schedule constant")
+    fields = {"loss", "grad_norm", "lr", "tokens", "step_seconds", "tokens_per_second"}
+    assert all(entry.keys() >= fields | {"peak_memory_bytes"} for entry in read_log(run.out))
+    assert [entry["step"] for entry in read_log(run.out, "eval")] == [3]
+    assert [path.name for path in (run.out / "checkpoints").iterdir()] == ["step-00000003"]
+    assert run.logs[1] == "" and "Warning" not in run.output
+
+    model, found = AUTO[family].from_pretrained(run.out / "model", output_loading_info=True)
+    assert not any(found.values())
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    before, after = (
+        json.loads((folder / "config.json").read_text())
+        for folder in (lab.folder / family, run.out / "model")
+    )
+    assert before == after
+    live = lab.run(family, "--max-steps 4 --lr-schedule constant", probe=watch).results
+    exported = {name: local(weight) for name, weight in model.named_parameters()}
+    torch.testing.assert_close(exported, joined(live, 3, "weights"), rtol=0, atol=0)
+
+
+def test_the_switches_for_validation_and_memory(lab):
+    out = lab.run("gpt2", "--max-steps 1 --no-run_validation --no-track_memory", ranks=1).out
+    assert read_log(out, "eval") == []
+    assert "peak_memory_bytes" not in read_log(out)[0]
+
+
+def test_the_seed_decides_the_run(lab):
+    runs = [losses(lab.run("bert", f"--max-steps 2 --seed {n}", ranks=1).out) for n in (5, 5, 6)]
+    assert runs[0] == runs[1] != runs[2]
+
+
+def test_profile_and_tensorboard(lab):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    out = lab.run("gpt2", "--max-steps 5 --profile --tensorboard").out
+    assert "FSDP::all_gather" in (out / "trace.json").read_text()
+    curves = EventAccumulator(str(out / "tensorboard")).Reload()
+    assert [point.value for point in curves.Scalars("train/loss")] == pytest.approx(losses(out))
+    assert [point.step for point in curves.Scalars("eval/perplexity")] == [5]
