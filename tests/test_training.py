@@ -149,13 +149,14 @@ def test_cpu_dropout_has_the_right_rate_and_mean():
     assert torch.corrcoef(values.T).triu(1).abs().max() < 0.01
 
 
-def test_dropout_is_on_in_training_and_off_in_evaluation(lab, family):
+@pytest.mark.parametrize("more", ["--eval-first", "--fsdp-version 1"])
+def test_dropout_is_on_in_training_and_off_in_evaluation(lab, family, more):
     names = [family, f"{family}-dropout"]
-    flags = "--lr 0 --max-steps 2 --eval-every 1 --eval-first"
+    flags = f"--lr 0 --max-steps 2 --eval-every 1 {more}"
     without, with_ = (lab.run(family, f"{flags} --model {lab.folder / name}").out for name in names)
     assert all(a != b for a, b in zip(losses(without), losses(with_), strict=True))
     assert read_log(without, "eval") == read_log(with_, "eval")
-    assert [entry["step"] for entry in read_log(with_, "eval")] == [0, 1, 2]
+    assert [entry["step"] for entry in read_log(with_, "eval")] == [0] * ("eval" in more) + [1, 2]
 
 
 def test_masking_follows_the_rule_and_spares_special_tokens():

@@ -41,8 +41,7 @@ def train_step(
     started = time.perf_counter()
     model, scaler, ranks = state.model, state.scaler, dist.get_world_size()
     state.step += 1
-    if not model.training:
-        model.train()
+    model.train()
     torch.manual_seed(derive_seed(args.seed, state.step, dist.get_rank()))
     batches = list(batches)
     targets = max(1, sum(gather(sum(len(batch.targets) for batch in batches))))
