@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
@@ -65,7 +66,7 @@ class Outcome:
         """One message that holds `words`, and a failure on every rank."""
         assert set(self.codes) == {1}, self.output
         assert "Traceback" not in self.output, self.output
-        assert self.output.count("error: ") == 1, self.output
+        assert len(re.findall("^error: ", self.output, re.MULTILINE)) == 1, self.output
         for word in words:
             assert word in self.output.partition("error: ")[2], self.output
 

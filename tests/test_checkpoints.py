@@ -1,0 +1,345 @@
+"""Exact resume on any layout, through kills, signals and damage."""
+
+import json
+import math
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+from functools import cache, partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from export_checkpoint import export_checkpoint
+from harness import ROOT, losses, read_log, wait_for
+from make_tiny_model import make_tiny_model
+from reference import AUTO
+from utils import checkpoint, manifest, weights
+from utils.environment import UserError
+
+RUN = "--max-steps 6 --global-batch-size 7 --save-every 1"
+
+
+def at(out, step):
+    return out / "checkpoints" / f"step-{step:08d}"
+
+
+def saved_steps(out):
+    return sorted(int(path.name[5:]) for path in (out / "checkpoints").glob("step-*"))
+
+
+def exported(out):
+    return load_file(out / "model" / "model.safetensors")
+
+
+def assert_same_end(out, unbroken, first=1):
+    assert [entry["step"] for entry in read_log(out)] == list(
+        range(first, len(losses(unbroken)) + 1)
+    )
+    assert losses(out) == losses(unbroken)[first - 1 :]
+    torch.testing.assert_close(exported(out), exported(unbroken), rtol=0, atol=0)
+
+
+@cache
+def unbroken(lab, family="gpt2", flags=""):
+    return lab.run(family, f"{RUN} {flags}").out
+
+
+def copy_until(lab, out, step):
+    copy = shutil.copytree(out, lab.new_path(), ignore=shutil.ignore_patterns("model"))
+    for later in saved_steps(copy)[step:]:
+        shutil.rmtree(at(copy, later))
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("t5", "--async-save --eval-every 1 --sharding grad-op"),
+        ("t5", "--fsdp-version 1 --checkpoint-format full --eval-every 1"),
+        ("bert", "--checkpoint-format full --async-save --cpu-offload"),
+        ("bert", "--fsdp-version 1 --sharding grad-op --eval-every 1 --async-save"),
+        ("gpt2", "--precision fp16 --activation-checkpointing"),
+        ("gpt2", "--fsdp-version 1 --sharding none"),
+    ],
+)
+def test_resume_is_bit_for_bit(lab, name, flags):
+    flags = f"--model {lab.folder / name}-dropout {flags}"
+    whole = unbroken(lab, name, flags)
+    for step in (2, 3):  # In mid-epoch, and at an epoch's end.
+        out = lab.run(name, f"{RUN} {flags} --resume {at(whole, step)}").out
+        assert_same_end(out, whole, first=step + 1)
+
+
+@pytest.mark.parametrize("form", ["sharded", "full"])
+def test_resume_across_layouts(lab, family, form):
+    """Each step is taken under another layout, from the checkpoint of the one before."""
+    layouts = [
+        (3, "--fsdp-version 1 --activation-checkpointing"),
+        (1, "--wrap root"),
+        (4, "--fsdp-version 1 --sharding hybrid --shard-size 2"),
+        (2, "--fsdp-version 1 --sharding none --wrap size --min-params 700"),
+        (4, "--sharding hybrid --shard-size 2"),
+        (3, "--fsdp-version 1 --sharding grad-op"),
+    ]
+    out, flags = lab.new_path(), "--lr-schedule constant"
+    for step, (ranks, layout) in enumerate(layouts, 1):
+        layout += f" --max-steps {step} --resume --checkpoint-format {form}"
+        lab.run(family, f"{flags} {layout}" + " --global-batch-size 7" * (step == 1), ranks, out)
+    assert losses(out) == pytest.approx(losses(unbroken(lab, family, flags)), abs=1e-4)
+    assert (at(out, 6) / "state.safetensors").exists() == (form == "full")
+
+
+def _freeze_a_block(_):
+    open_model = weights.open_model
+
+    def frozen(*arguments):
+        model = open_model(*arguments)
+        model.transformer.h[1].requires_grad_(False)
+        return model
+
+    weights.open_model = frozen
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_save_at_step_0_and_frozen_weights(lab, version):
+    flags, out = f"--fsdp-version {version} --lr-schedule constant --resume", lab.new_path()
+    for steps in (0, 2, 4):
+        lab.run("gpt2", f"{flags} --max-steps {steps}", out=out, probe=_freeze_a_block)
+    assert_same_end(out, lab.run("gpt2", f"{flags} --max-steps 4", probe=_freeze_a_block).out)
+
+
+def test_resuming_a_finished_run_changes_nothing(lab):
+    out = shutil.copytree(unbroken(lab), lab.new_path())
+    lab.run("gpt2", f"{RUN} --resume", out=out)
+    assert_same_end(out, unbroken(lab))
+    assert read_log(out, "eval") == read_log(unbroken(lab), "eval")
+
+
+def test_going_back_sets_later_checkpoints_aside(lab):
+    out = shutil.copytree(unbroken(lab), lab.new_path())
+    lab.run("gpt2", f"{RUN} --resume {at(out, 4)}", out=out)
+    assert_same_end(out, unbroken(lab))
+    assert len(list((out / "set-aside").iterdir())) == 2
+
+
+def test_another_run_is_refused(lab):
+    out = copy_until(lab, unbroken(lab), 3)
+    make_tiny_model("gpt2", other := lab.new_path(), seed=9)
+    log = (out / "metrics.jsonl").read_text()
+    for flags, words in [
+        ("--resume --seed 2", "--seed was 1, and is 2"),
+        ("--resume --global-batch-size 8", "--global-batch-size was 7, and is 8"),
+        (f"--resume --train-data {lab.write(lab.train_rows[1:])}", "--train-data"),
+        (f"--resume --model {lab.folder}/gpt2-dropout", "--model (attn_pdrop)"),
+        (f"--resume --model {other}", "--model (its starting weights)"),
+        ("", "already holds"),
+        (f"--resume {at(unbroken(lab), 2)}", "already holds"),
+    ]:
+        lab.attempt("gpt2", f"{RUN} {flags}", out=out).refused(words)
+    lab.attempt("t5", f"{RUN} --resume", out=out).refused("another run", "--model")
+    assert saved_steps(out) == [1, 2, 3] and (out / "metrics.jsonl").read_text() == log
+
+
+def _flip(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "harm"),
+    [
+        ("__1_0.distcp", _flip),
+        ("__0_0.distcp", lambda path: os.truncate(path, 100)),
+        (".metadata", os.remove),
+        ("manifest.json", _flip),
+    ],
+)
+def test_damage_is_named_and_skipped(lab, name, harm):
+    out = copy_until(lab, unbroken(lab), 3)
+    harm(at(out, 3) / name)
+    lab.attempt("gpt2", f"{RUN} --resume {at(out, 3)}", out=out).refused("step-00000003", name)
+    assert (
+        f"damaged checkpoint {at(out, 3)}: {name}"
+        in lab.run("gpt2", f"{RUN} --resume", out=out).output
+    )
+    assert_same_end(out, unbroken(lab))
+    assert manifest.find_damage(at(out, 3)) is None
+
+
+def test_all_damaged_or_a_newer_format_stops_the_run(lab):
+    out = copy_until(lab, unbroken(lab), 1)
+    _flip(at(out, 1) / "__0_0.distcp")
+    lab.attempt("gpt2", f"{RUN} --resume", out=out).refused("all checkpoints")
+    manifest.write_manifest(at(out, 1), {"format": 2})
+    lab.attempt("gpt2", f"{RUN} --resume", out=out).refused("format 2")
+
+
+def _scripted_validation(script):
+    evaluate = script.evaluate
+    script.evaluate = lambda state, *rest: evaluate(state, *rest) | {"loss": abs(state.step - 2.1)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        ("--keep-last 2 --save-every 2", [4, 6]),
+        ("--keep-best", [2, 6]),
+        ("--keep-best 2 --keep-last 2 --async-save", [2, 3, 5, 6]),
+    ],
+)
+def test_pruning(lab, flags, kept):
+    assert saved_steps(lab.run("gpt2", f"{RUN} {flags}", probe=_scripted_validation).out) == kept
+
+
+def _at_step_3(action, script):
+    train_step = script.train_step
+
+    def step(state, *rest):
+        if state.step == 2 and dist.get_rank() == 1:
+            action(script)
+        return train_step(state, *rest)
+
+    script.train_step = step
+
+
+def _send(number, _):
+    os.kill(os.getpid(), number)
+
+
+@pytest.mark.parametrize(
+    ("number", "flags"), [(signal.SIGTERM, ""), (signal.SIGINT, "--async-save")]
+)
+def test_a_signal_to_one_rank_makes_all_save(lab, number, flags):
+    probe = partial(_at_step_3, partial(_send, number))
+    run = lab.attempt("gpt2", f"{RUN} --save-every 0 {flags}", probe=probe)
+    assert run.codes == [128 + number] * 2 and saved_steps(run.out) == [3]
+    assert_same_end(lab.run("gpt2", f"{RUN} --resume", out=run.out).out, unbroken(lab))
+
+
+def _nan_on_rank_1(script):
+    summed_loss, calls = script.summed_loss, []
+
+    def poisoned(model, batch):
+        calls.append(loss := summed_loss(model, batch))
+        bad = len(calls) == 3 and dist.get_rank() == 1
+        return loss._replace(total=loss.total * math.nan) if bad else loss
+
+    script.summed_loss = poisoned
+
+
+def test_a_nan_loss_stops_the_run_without_saving(lab):
+    run = lab.attempt("gpt2", f"{RUN} --keep-last 1 --async-save", probe=_nan_on_rank_1)
+    run.refused("not finite at step 3")
+    assert saved_steps(run.out) == [2] and not (run.out / "model").exists()
+
+
+def _small_disk(_):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+
+@pytest.mark.parametrize("flags", ["", "--async-save", "--checkpoint-format full"])
+def test_a_full_disk_leaves_earlier_checkpoints_whole(lab, flags):
+    out = copy_until(lab, unbroken(lab), 2)
+    run = lab.attempt("gpt2", f"{RUN} --resume --keep-last 1 {flags}", out=out, probe=_small_disk)
+    run.refused("cannot write", "File too large")
+    assert sorted(path.name for path in (out / "checkpoints").iterdir()) == [
+        at(out, n).name for n in (1, 2)
+    ]
+    assert manifest.find_damage(at(out, 2)) is None
+
+
+def _write_only_after_the_next_step(script):
+    """A synchronous save would wait here for ever."""
+    write, train_step, done = checkpoint.write_sharded, script.train_step, []
+
+    def late(tensors, *rest):
+        wait_for(lambda: len(done) >= min(6, tensors["step"] + 1), timeout=30)
+        write(tensors, *rest)
+
+    checkpoint.write_sharded = late
+    script.train_step = lambda *arguments: (train_step(*arguments), done.append(1))[0]
+
+
+def test_async_saves_overlap_training_and_hold_their_own_step(lab):
+    out = lab.run("gpt2", f"{RUN} --async-save", probe=_write_only_after_the_next_step).out
+    for step in range(1, 7):
+        got, wanted = (checkpoint.read_weights(at(folder, step)) for folder in (out, unbroken(lab)))
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+
+def kill_repeatedly(lab, kills, flags):
+    """SIGKILL a run at seeded moments, every other one in mid-save. Returns how many hit a save."""
+    flags += f" --model {lab.folder}/t5-dropout --max-steps {4 * kills} --keep-last 2"
+    out, chance, in_mid_save = lab.new_path(), random.Random(0), 0
+    draft = out / "checkpoints" / ".partial"
+    for kill in range(kills):
+        before = max(saved_steps(out), default=0)
+        ranks = lab.start("t5", f"{RUN} {flags} --resume", 2, out)
+        wait_for(lambda before=before: max(saved_steps(out), default=0) > before)
+        if kill % 2:
+            wait_for(draft.exists)
+        time.sleep(chance.uniform(0, 0.02 if kill % 2 else 0.2))
+        ranks.kill()
+        assert "damaged" not in ranks.wait().output
+        in_mid_save += draft.exists()
+    lab.run("t5", f"{RUN} {flags} --resume", out=out)
+    assert_same_end(out, lab.run("t5", f"{RUN} {flags} --save-every 0").out)
+    return in_mid_save
+
+
+@pytest.mark.parametrize("flags", ["", "--async-save"])
+def test_sigkill_at_random_moments_loses_nothing(lab, flags):
+    assert kill_repeatedly(lab, 6, flags) > 0
+
+
+@pytest.mark.parametrize("form", ["sharded", "full"])
+def test_any_checkpoint_exports_in_one_process(lab, family, form):
+    out = unbroken(lab, family, f"--checkpoint-format {form} --fsdp-version 1")
+    export_checkpoint(at(out, 6), folder := lab.new_path())
+    _, found = AUTO[family].from_pretrained(folder, output_loading_info=True)
+    assert not any(found.values())
+    assert sorted(os.listdir(folder)) == sorted(os.listdir(out / "model"))
+    torch.testing.assert_close(
+        load_file(folder / "model.safetensors"), exported(out), rtol=0, atol=0
+    )
+    with pytest.raises(UserError, match="not empty"):
+        export_checkpoint(at(out, 6), folder)
+
+
+def _use_the_plain_functions(form, folder, script):
+    train_step = script.train_step
+    save, load = (getattr(checkpoint, f"{verb}_{form}") for verb in ("save", "load"))
+
+    def step(state, batches, *rest):
+        batches = list(batches)
+        save(state, folder)
+        train_step(state, batches, *rest)
+        load(state, folder)
+        return train_step(state, batches, *rest)
+
+    script.train_step = step
+
+
+@pytest.mark.parametrize("form", ["sharded", "full"])
+def test_the_plain_functions_undo_a_step(lab, form):
+    probe = partial(_use_the_plain_functions, form, lab.new_path())
+    assert_same_end(lab.run("gpt2", f"{RUN} --save-every 0", probe=probe).out, unbroken(lab))
+
+
+@pytest.mark.parametrize("form", ["sharded", "full"])
+def test_format_1_still_opens(lab, form):
+    """Never regenerate these files: they stand for the checkpoints that users hold."""
+    fixture = ROOT / "tests" / "fixtures" / "format-1"
+    flags = f"--model {fixture}/model --train-data {fixture}/data.jsonl --max-steps 5"
+    out = lab.run("gpt2", f"{flags} --resume {fixture / form}", ranks=3).out
+    assert losses(out) == pytest.approx(
+        json.loads((fixture / "losses.json").read_text())[2:], abs=1e-4
+    )
+    export_checkpoint(fixture / form, lab.new_path())
