@@ -2,7 +2,9 @@
 
 import logging
 import os
+import secrets
 import sys
+import time
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
@@ -29,10 +31,8 @@ def launch(main: Callable[[], object]) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Offloaded gradients and checkpoints are CPU tensors, which NCCL cannot carry.
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    if "RANK" in os.environ:
-        dist.init_process_group(backend)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    store, rank, size = _meet() if "RANK" in os.environ else (dist.HashStore(), 0, 1)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     _quiet_libraries()
     group = host_group()
     status: str | int | None = 0
@@ -49,6 +49,24 @@ def launch(main: Callable[[], object]) -> None:
         dist.barrier(group, async_op=True).wait(timedelta(minutes=1))
         dist.destroy_process_group()
     sys.exit(status)
+
+
+def _meet() -> tuple[dist.Store, int, int]:
+    """torchrun's store outlives a restart, with the dead ranks' addresses: take a new prefix.
+
+    The restart count would not do as one, since it can differ between nodes.
+    """
+    store, rank, size = next(dist.rendezvous("env://"))
+    if rank == 0:
+        prefix = secrets.token_hex(8)
+        while store.add(prefix, 0) < size - 1:
+            store.multi_set([f"prefix/{other}" for other in range(size)], [prefix] * size)
+            time.sleep(0.01)
+    else:
+        store.delete_key(f"prefix/{rank}")  # Only a live rank 0 can set it again.
+        prefix = store.get(f"prefix/{rank}").decode()
+        store.add(prefix, 1)
+    return dist.PrefixStore(prefix, store), rank, size
 
 
 def _quiet_libraries() -> None:
