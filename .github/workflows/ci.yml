@@ -1,0 +1,33 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  cpu:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: .ci/run
+
+  gpu:
+    # Set the variable HAS_GPU_RUNNER to true once a runner with these labels exists.
+    # A pull request may come from anyone, so it never runs on that machine.
+    if: vars.HAS_GPU_RUNNER == 'true' && github.event_name != 'pull_request'
+    runs-on: [self-hosted, gpu]
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - run: python3 -m venv .venv && .venv/bin/pip install -r requirements-test.txt -c constraints.txt
+      - run: ./run_examples.sh smoke --require-gpu
+      - run: ./run_examples.sh test -q

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# From a folder that all nodes share: sbatch train.slurm T5_training.py [script flags]
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@300
+
+# Seconds that ranks get to save after SIGTERM. torchrun's --shutdown-timeout, as a variable.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240
+head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+
+# A requeued job keeps its id, so it finds its own checkpoints.
+srun torchrun --nnodes="$SLURM_NNODES" --nproc_per_node=gpu \
+  --rdzv-backend=c10d --rdzv-endpoint="$head_node:29500" --rdzv-id="$SLURM_JOB_ID" \
+  "$1" --output-dir "runs/slurm-$SLURM_JOB_ID" --resume --save-every 500 --keep-last 2 "${@:2}" &
+training=$!
+
+# Five minutes before the time limit: have the ranks save, then queue the job again.
+trap 'scancel --signal=TERM "$SLURM_JOB_ID"; wait "$training"; scontrol requeue "$SLURM_JOB_ID"' USR1
+wait "$training"

@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# ./run_examples.sh [t5|bert|gpt2] [script flags]   train the pretrained models briefly
+# ./run_examples.sh smoke [--require-gpu]           check tiny models, with no network
+# ./run_examples.sh test [pytest flags]             run the tests
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+active=$(command -v python || command -v python3) || { echo "error: install Python 3.11 or later." >&2; exit 1; }
+venv=$root/.venv/bin/python
+
+# Sets $python to the active one if it meets the requirements file $1, else to that of .venv.
+choose_python() {
+  for python in "$active" "$venv"; do
+    "$python" "$root/tools/check_requirements.py" "$root/$1" 2>/dev/null && return
+  done
+  if [[ ${2:-} == offline ]]; then
+    echo "error: smoke installs nothing. Run: pip install -r $root/$1" >&2
+    "$active" "$root/tools/check_requirements.py" "$root/$1"
+  fi
+  echo "Installing $1 into $root/.venv" >&2
+  [[ -x $root/.venv/bin/pip ]] || "$active" -m venv "$root/.venv"
+  "$python" -m pip install --quiet -r "$root/$1" -c "$root/constraints.txt"
+}
+
+export PYTHONPATH=$root/distributed/fsdp${PYTHONPATH:+:$PYTHONPATH}
+case ${1:-} in
+  -h | --help) sed -n '2,4s/^# //p' "${BASH_SOURCE[0]}" ;;
+  test) choose_python requirements-test.txt; cd "$root"; exec "$python" -m pytest "${@:2}" ;;
+  smoke) choose_python requirements.txt offline; exec "$python" "$root/tools/smoke.py" "${@:2}" ;;
+  *) choose_python requirements.txt; exec "$python" "$root/tools/demo.py" "$@" ;;
+esac

@@ -1,0 +1,173 @@
+"""The commands that users type: torchrun, copies of the scripts, the smoke run, the wheel."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+from functools import partial
+
+import pytest
+import transformers
+
+import demo
+import harness
+from harness import ROOT, SOURCE, TORCHRUN, command, free_port, losses, succeeds, wait_for
+from reference import check_parity
+from test_checkpoints import assert_same_end, at, saved_steps, unbroken
+
+GPT2 = SOURCE / "GPT2_training.py"
+LOCAL = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
+LONG = "--max-steps 40 --global-batch-size 7 --save-every 1"
+
+
+def test_a_copy_of_one_script_and_utils_trains_under_plain_python(lab, tmp_path):
+    shutil.copy(GPT2, tmp_path)
+    shutil.copytree(SOURCE / "utils", tmp_path / "utils")
+    flags = ["--model", lab.folder / "gpt2", "--max-steps", 2]
+    assert "Warning" not in succeeds(command("python", GPT2.name, *flags, cwd=tmp_path))
+    (out,) = (tmp_path / "runs").iterdir()
+    assert len(losses(out)) == 2
+    succeeds(command("python", SOURCE / "export_checkpoint.py", at(out, 2), "made", cwd=tmp_path))
+    assert (tmp_path / "made" / "model.safetensors").exists()
+
+
+def test_the_llama_recipe(lab, tmp_path, monkeypatch):
+    recipe = (ROOT / "docs" / "your-own-model.md").read_text()
+    changes, source = re.findall(r"^-(\S.*|    .*)\n\+(.*)", recipe, re.MULTILINE), GPT2.read_text()
+    assert 0 < len(changes) <= 10
+    for old, new in changes:
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    (tmp_path / "llama.py").write_text(source)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(lab.folder / "gpt2")
+    sizes = {"hidden_size": 24, "intermediate_size": 37, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer), num_attention_heads=4, num_key_value_heads=2, **sizes
+    )
+    for part in (transformers.LlamaForCausalLM(config), tokenizer):
+        part.save_pretrained(lab.folder / "llama")
+    monkeypatch.syspath_prepend(tmp_path)
+    for model in ("", "--from-scratch"):
+        check_parity(lab, "llama", "--batch-size 2 --activation-checkpointing", 2, model)
+
+
+def _workers(launcher):
+    found = subprocess.run(["pgrep", "-P", str(launcher.pid)], capture_output=True, text=True)
+    return list(map(int, found.stdout.split()))
+
+
+def test_torchrun_restarts_a_killed_worker_and_saves_on_sigterm(lab):
+    out = lab.new_path()
+    argv = lab.argv("gpt2", f"{LONG} --resume", out, 2)
+    launcher = command(*LOCAL, "--max-restarts=1", GPT2, *argv)
+    try:
+        wait_for(lambda: len(saved_steps(out)) >= 2)
+        os.kill(_workers(launcher)[-1], signal.SIGKILL)
+        wait_for(lambda: len(saved_steps(out)) >= 12 or launcher.poll() is not None)
+    finally:
+        launcher.terminate()
+    output = launcher.communicate(timeout=100)[0]
+    assert "Resumed from" in output, output
+    assert f"SIGTERM: saved step {len(losses(out))}." in output
+    assert_same_end(lab.run("gpt2", f"{LONG} --resume", out=out).out, unbroken(lab, "gpt2", LONG))
+
+
+def _two_nodes(ranks, argv, folders):
+    place = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [
+        command(
+            *TORCHRUN,
+            *place,
+            f"--node-rank={node}",
+            f"--nproc_per_node={ranks}",
+            GPT2,
+            *argv,
+            cwd=cwd,
+        )
+        for node, cwd in enumerate(folders)
+    ]
+
+
+def test_two_nodes_with_hybrid_sharding(lab, tmp_path):
+    out = lab.new_path()
+    flags = f"--sharding hybrid --device cpu --max-steps 6 --resume {at(unbroken(lab), 2)}"
+    outputs = list(map(succeeds, _two_nodes(2, lab.argv("gpt2", flags, out, 4), [tmp_path] * 2)))
+    assert "4 rank(s), hybrid sharding in groups of 2" in outputs[0]
+    assert losses(out) == pytest.approx(losses(unbroken(lab))[2:], abs=1e-4)
+
+
+def _work_in_a_folder_of_one_s_own(folder, _):
+    (folder / os.environ["RANK"]).mkdir()
+    os.chdir(folder / os.environ["RANK"])
+
+
+def test_an_output_folder_that_is_not_shared_fails_early(lab, tmp_path):
+    probe = partial(_work_in_a_folder_of_one_s_own, tmp_path)
+    lab.attempt("gpt2", "--output-dir out", probe=probe).refused("all nodes share")
+
+
+def _run_examples(*words, **settings):
+    path = f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"
+    return command(ROOT / "run_examples.sh", *words, env={"PATH": path, **settings})
+
+
+def test_the_smoke_run():
+    assert succeeds(_run_examples("smoke")).count("pass  pass  pass") >= 4
+    refused = _run_examples("smoke", "--require-gpu", CUDA_VISIBLE_DEVICES="")
+    assert "sees no GPU" in refused.communicate()[0] and refused.returncode == 1
+
+
+def test_the_demo_ends_with_its_table_or_fails(lab, tmp_path):
+    flags = ["bert", "--model", lab.folder / "bert", "--lr", 0.01, "--output-dir", tmp_path]
+    name, before, after, *_ = succeeds(_run_examples(*flags)).splitlines()[-1].split()
+    assert name == "bert" and float(after) < float(before)
+    assert demo._summary(tmp_path / "nothing").split() == ["-"] * 4
+    refused = _run_examples(*flags)
+    assert "FAILED" in refused.communicate()[0].splitlines()[-1] and refused.returncode == 1
+
+
+def test_the_wheel_holds_one_package_and_its_command_works(lab, tmp_path):
+    shutil.copytree(SOURCE, tmp_path / "source" / "distributed" / "fsdp")
+    for name in ("pyproject.toml", "requirements.txt", "README.md"):
+        shutil.copy(ROOT / name, tmp_path / "source")
+    build = "from setuptools import build_meta; build_meta.build_wheel('..')"
+    succeeds(command("python", "-c", build, cwd=tmp_path / "source"))
+    (wheel,) = tmp_path.glob("*.whl")
+    zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
+    package, about = sorted(site.iterdir())
+    assert package.name == "fsdp_examples"
+    assert "fsdp-examples = fsdp_examples.launcher:main" in (about / "entry_points.txt").read_text()
+    words = ["gpt2", "--nproc-per-node", 1, *lab.argv("gpt2", "--max-steps 1", "out", 1)]
+    launcher = command(
+        "python",
+        "-m",
+        "fsdp_examples.launcher",
+        *words,
+        cwd=tmp_path,
+        env={"PYTHONPATH": str(site)},
+    )
+    assert "on 1 rank(s)" in succeeds(launcher)
+    assert len(losses(tmp_path / "out")) == 1
+
+
+def test_the_tutorial_quotes_the_source():
+    text, source = (SOURCE / "README.md").read_text(), GPT2.read_text()
+    excerpts = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert len(excerpts) >= 7
+    for excerpt in excerpts:
+        assert " ".join(excerpt.split()) in " ".join(source.split())
+    for script in harness.SCRIPTS.values():
+        steps = re.findall(r"# (\d)\. ", (SOURCE / f"{script}.py").read_text())
+        assert steps == re.findall(r"^## (\d)\. ", text, re.MULTILINE)
+
+
+def test_every_flag_is_documented():
+    text = (ROOT / "docs" / "flags.md").read_text()
+    source = (SOURCE / "utils" / "options.py").read_text() + (SOURCE / "T5_training.py").read_text()
+    flags = re.findall(r'add\("(--[\w-]+)', source)
+    assert len(flags) > 50
+    for flag in flags:
+        assert re.search(f"`{flag}[ `]", text), flag
