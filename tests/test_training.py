@@ -20,6 +20,7 @@ from harness import losses, on_ranks, read_log
 from reference import AUTO, joined, local, stock_loss, watch
 from utils import environment, kernels
 from utils.batching import IGNORE, Batches, collate
+from utils.loss import _project
 from utils.optimization import Schedule
 from utils.steps import TrainState, train_step
 
@@ -104,6 +105,11 @@ def test_padding_changes_no_loss(lab, family, width):
 def test_the_end_token_is_a_target_though_it_equals_the_padding():
     rows = [GPT2_training.make_example({"input_ids": ids}, None) for ids in ([5, 6, 0], [1] * 5)]
     assert collate(rows, [0, 1], CPU, 64).targets.tolist() == [6, 0, 1, 1, 1, 1]
+
+
+def test_the_sliced_projection_is_a_linear_layer():
+    operands = torch.randn(3, 5), torch.randn(5000, 5), torch.randn(5000)
+    torch.testing.assert_close(_project(*operands), torch.nn.functional.linear(*operands))
 
 
 class _Operations(TorchDispatchMode):
@@ -281,7 +287,9 @@ def test_profile_and_tensorboard(lab):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     out = lab.run("gpt2", "--max-steps 5 --profile --tensorboard").out
-    assert "FSDP::all_gather" in (out / "trace.json").read_text()
+    trace = (out / "trace.json").read_text()
+    assert "FSDP::all_gather" in trace
+    assert "aten::gelu" in trace and "aten::tanh" not in trace  # The fused GELU is really used.
     curves = EventAccumulator(str(out / "tensorboard")).Reload()
     assert [point.value for point in curves.Scalars("train/loss")] == pytest.approx(losses(out))
     assert [point.step for point in curves.Scalars("eval/perplexity")] == [5]

@@ -44,6 +44,16 @@ def summed_cross_entropy(model: Any, batch: Batch, **inputs: Any) -> Loss:
     return Loss(output.view(()), losses[0].hits)
 
 
+def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`. A CPU is faster on a slice of the vocabulary that fits its cache."""
+    if hidden.is_cuda:
+        return F.linear(hidden, weight, bias)
+    logits = hidden.new_empty(len(hidden), len(weight))
+    for rows, columns in zip(weight.split(2048), logits.split(2048, dim=1), strict=True):
+        torch.mm(hidden, rows.T, out=columns)
+    return logits if bias is None else logits.add_(bias)
+
+
 class _ChunkedCrossEntropy(torch.autograd.Function):
     """Takes each chunk's gradients at once, so its logits are neither kept nor recomputed."""
 
@@ -60,7 +70,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         size = max(1, weight.shape[1] // 2)  # A chunk's logits are half the size of the weight.
         for start in range(0, len(targets), size):
             chunk, wanted = hidden[start : start + size], targets[start : start + size, None]
-            logits = F.linear(chunk, weight, bias).float()
+            logits = _project(chunk, weight, bias).float()
             if not train:
                 hits += (logits.argmax(1, keepdim=True) == wanted).sum()
             total -= torch.log_softmax(logits, 1, out=logits).gather(1, wanted).sum()

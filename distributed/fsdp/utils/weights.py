@@ -27,9 +27,12 @@ def open_model(model_class: type[PreTrainedModel], args: Namespace) -> Any:
                 model = model_class(config)
         else:
             torch.manual_seed(args.seed)  # All ranks draw the same for weights not in the file.
-            # "auto" keeps the file's type, since a cast here would copy the whole model.
             model, found = model_class.from_pretrained(
-                args.model, config=config, dtype="auto", output_loading_info=True
+                args.model,
+                config=config,
+                dtype="auto",  # The file's own: a cast here would copy the whole model.
+                use_kernels=False,  # The hub's would replace ours at each train() and eval().
+                output_loading_info=True,
             )
             if missing := sorted(found["missing_keys"]):
                 say(f"warning: {len(missing)} weight(s) start fresh, such as {missing[0]}.")

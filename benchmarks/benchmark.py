@@ -1,0 +1,164 @@
+"""Measure our scripts against the baselines, in turns, and print Markdown tables.
+
+Flags that are not listed here go to every run, such as --model or --from-scratch.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from itertools import islice
+from pathlib import Path
+from statistics import median
+
+import torch
+
+_SOURCE = Path(__file__).parent.parent / "distributed" / "fsdp"
+_WORK = {  # Rows of the data, and flags.
+    "t5": (128, "--model google-t5/t5-small --max-length 512 --batch-size 4"),
+    "bert": (40, "--model google-bert/bert-base-uncased --max-length 128 --batch-size 4"),
+    "gpt2": (40, "--model distilbert/distilgpt2 --max-length 256 --batch-size 2"),
+}
+_OPTIONS = [
+    "",
+    "--sharding grad-op",
+    "--sharding none",
+    "--wrap root",
+    "--wrap size",
+    "--activation-checkpointing",
+    "--activation-checkpointing 2",
+    "--max-inflight-gathers 1",
+    "--max-inflight-gathers 4",
+    "--batch-size 1 --global-batch-size {global_batch}",
+    "--fsdp-version 1",
+    "--compile",
+]
+_GPU_OPTIONS = ["--precision fp32", "--reduce-dtype bf16", "--cpu-offload", "--activation-offload"]
+_GIB = 2**30
+Result = dict[str, float]
+
+
+def _run(contender: str, family: str, args: argparse.Namespace, extra: str = "") -> Result:
+    rows, flags = _WORK[family]
+    with tempfile.TemporaryDirectory() as scratch:
+        sample = Path(scratch, "rows.jsonl")
+        with args.data.open("rb") as file:
+            sample.write_bytes(b"".join(islice(file, args.rows or rows)))
+        words = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        words += ["--local-addr=127.0.0.1", f"--nproc-per-node={args.ranks}"]
+        words += [str(Path(__file__).with_name("contenders.py")), contender, family, *flags.split()]
+        words += ["--train-data", str(sample), "--val-data", str(sample), "--no-run_validation"]
+        words += ["--epochs", str(args.epochs), "--output-dir", f"{scratch}/out"]
+        # torchrun would leave a lone rank all cores, and give one of several only one.
+        env = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": str(_SOURCE)}
+        env["HF_DATASETS_CACHE"] = f"{scratch}/cache"
+        done = subprocess.run(
+            [*words, *args.flags, *extra.split()], env=env, capture_output=True, text=True
+        )
+    if done.returncode:
+        sys.exit(f"{done.stdout}{done.stderr}\nerror: {contender} failed on {family}; see above.")
+    result = json.loads(done.stdout.partition("\nRESULT ")[2].partition("\n")[0])
+    print(family, contender, extra, result, file=sys.stderr, flush=True)
+    return result
+
+
+def _spread(values: list[float], form: str = ".2f") -> str:
+    bounds = f" ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else ""
+    return f"{median(values):{form}}{bounds}"
+
+
+def _row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def _header(*cells: str) -> None:
+    _row(*cells)
+    _row(*["---"] * len(cells))
+
+
+def _compare(args: argparse.Namespace) -> None:
+    sharded = torch.cuda.is_available() and args.ranks > 1
+    labels = {"ours": "ours", "plain": "plain FSDP2", "tutorial": "tutorial's recipe"}
+    labels["trainer"] = f"Trainer ({'FSDP2' if sharded else 'DDP, not sharded'})"
+    _header("Work", "Run", "Seconds", "Ours is faster by", "Share of the limit", "Peak GiB")
+    for family in args.families:
+        names = [name for name in ["ours", *args.against] if name != "tutorial" or family == "t5"]
+        rounds = []
+        for turn in range(args.rounds):  # Reversing the order cancels a drift in the machine.
+            order = names[:: -1 if turn % 2 else 1]
+            rounds.append({name: _run(name, family, args) for name in order})
+        limit = _run("matmul", family, args)["rate"]
+        for name in names:
+            seconds = [results[name]["seconds"] for results in rounds]
+            ratios = [results[name]["seconds"] / results["ours"]["seconds"] for results in rounds]
+            share = rounds[0]["ours"]["flops"] / median(seconds) / limit
+            memory = median(results[name]["memory"] for results in rounds) / _GIB
+            faster = "" if name == "ours" else _spread(ratios)
+            of_limit = f"{share:.0%}" + f" of {limit / 1e9:,.0f} GFLOP/s" * (name == "ours")
+            _row(family, labels[name], _spread(seconds, ".1f"), faster, of_limit, f"{memory:.2f}")
+
+
+def _options(args: argparse.Namespace) -> None:
+    family = args.families[0]
+    options = _OPTIONS + _GPU_OPTIONS * torch.cuda.is_available()
+    options += ["--sharding hybrid --shard-size 2"] * (args.ranks >= 4)
+    size = int(_WORK[family][1].split()[-1]) * args.ranks
+    options = [option.format(global_batch=size) for option in options]
+    rounds = [{x: _run("ours", family, args, x) for x in options} for _ in range(args.rounds)]
+    _header("Option", "Time, against the default", "Peak GiB")
+    for option in options:
+        ratios = [results[option]["seconds"] / results[""]["seconds"] for results in rounds]
+        memory = median(results[option]["memory"] for results in rounds) / _GIB
+        _row(f"`{option}`" if option else "default", _spread(ratios), f"{memory:.2f}")
+
+
+def _scaling(args: argparse.Namespace) -> None:
+    from matplotlib import pyplot
+
+    counts, results = [n for n in (1, 2, 4, 8) if n <= args.ranks], []
+    _header("Ranks", "State per rank, MiB", "Against an even share", "Peak GiB")
+    for args.ranks in counts:
+        results.append(result := _run("ours", args.families[0], args))
+        even = result["state"] * args.ranks / results[0]["state"]
+        _row(
+            args.ranks,
+            f"{result['state'] / 2**20:.0f}",
+            f"{even:.3f}",
+            f"{result['memory'] / _GIB:.2f}",
+        )
+    figure, axes = pyplot.subplots(figsize=(6, 3.2), layout="constrained")
+    for key, label in [("memory", "peak, all told"), ("state", "weights, gradients and optimizer")]:
+        axes.plot(counts, [result[key] / _GIB for result in results], "o-", label=label)
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(counts, list(map(str, counts)))
+    axes.set(xlabel="ranks", ylabel="GiB per rank", ylim=(0, None))
+    axes.legend(frameon=False)
+    figure.savefig(args.plot, dpi=110)
+
+
+def main() -> None:
+    tables = {"compare": _compare, "options": _options, "scaling": _scaling}
+    baselines = ["plain", "tutorial", "trainer"]
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("table", choices=list(tables))
+    parser.add_argument("data", type=Path, help="JSONL with text and summary")
+    parser.add_argument("--families", nargs="+", choices=list(_WORK), default=list(_WORK))
+    parser.add_argument("--against", nargs="+", choices=baselines, default=baselines)
+    parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rows", type=int, help="how many of the data's first rows")
+    parser.add_argument("--epochs", type=int, default=1, help="only the last is timed")
+    parser.add_argument("--plot", type=Path, default=Path("memory.png"), help="for scaling")
+    args, flags = parser.parse_known_args()
+    if not args.data.is_file():
+        parser.error(f"{args.data} is not a file")
+    args.flags = flags
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    print(f"{args.ranks} x {device}, torch {torch.__version__}\n")
+    tables[args.table](args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,211 @@
+"""One timed run, on each rank: of our script, of a baseline, or of bare matrix products.
+
+All take the scripts' flags and train on the same tokenized examples. All start through
+`launch`, so the baselines get its huge pages too. Only the last epoch is timed.
+"""
+
+import importlib
+import json
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader, DistributedSampler
+
+from launcher import SCRIPTS
+from utils import data, environment, options, weights
+from utils.reporting import peak_memory
+
+_CLASSES = {
+    "t5": ("T5ForConditionalGeneration", "T5Block"),
+    "bert": ("BertForMaskedLM", "BertLayer"),
+    "gpt2": ("GPT2LMHeadModel", "GPT2Block"),
+}
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _ours(script: Any, argv: list[str], args: Namespace) -> dict[str, float]:
+    """The script as it is. The clock runs between its steps too, so reporting counts."""
+    train_step, steps = script.train_step, []
+
+    def timed_step(*arguments: Any) -> Any:
+        if not steps:
+            dist.barrier(environment.host_group())
+        started = time.perf_counter()
+        metrics = train_step(*arguments)
+        steps.append((started, _now(args.device), metrics))
+        return metrics
+
+    script.train_step = timed_step
+    script.main(argv)
+    starts, ends, log = zip(*steps[-len(steps) // args.epochs :], strict=True)
+    totals = {key: sum(metrics[key] for metrics in log) for key in ("flops", "tokens")}
+    return {"seconds": ends[-1] - starts[0], "memory": log[-1]["peak_memory_bytes"], **totals}
+
+
+def _stock_setup(family: str, script: Any, args: Namespace, pad_fully: bool) -> tuple[Any, ...]:
+    """The stock model, the examples, and the collator that transformers offers for them."""
+    model_class = getattr(script, _CLASSES[family][0])
+    config = transformers.AutoConfig.from_pretrained(args.model, use_cache=False)
+    model = (
+        model_class(config)
+        if args.from_scratch
+        else model_class.from_pretrained(args.model, config=config)
+    )
+    if args.activation_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    tokenizer = weights.open_tokenizer(args.model, config.vocab_size)
+    settings = {"max_length": args.max_length}
+    if family == "t5":
+        settings = {"prefix": "summarize: ", "max_input": args.max_length, "max_target": 150}
+    rows = data.load(args, tokenizer, script.tokenize, **settings).train.to_list()
+    examples = [{key: row[key] for key in ("input_ids", "labels") if key in row} for row in rows]
+    if pad_fully:
+        for example in examples:
+            example["labels"] += [-100] * (150 - len(example["labels"]))
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    multiple = 8 if args.device.type == "cuda" else None
+    collate: Any
+    if pad_fully:
+        collate = partial(
+            tokenizer.pad, padding="max_length", max_length=args.max_length, return_tensors="pt"
+        )
+    elif family == "t5":
+        collate = transformers.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=multiple)
+    else:
+        collate = transformers.DataCollatorForLanguageModeling(
+            tokenizer, mlm=family == "bert", pad_to_multiple_of=multiple
+        )
+    return model.train(), examples, collate
+
+
+def _plain(family: str, script: Any, args: Namespace, pad_fully: bool = False) -> dict[str, float]:
+    model, examples, collate = _stock_setup(family, script, args, pad_fully)
+    mesh = environment.make_mesh(args.device, dist.get_world_size())
+    block = getattr(script, _CLASSES[family][1])
+    for module in [*(module for module in model.modules() if isinstance(module, block)), model]:
+        fully_shard(module, mesh=mesh, mp_policy=args.precision.policy())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+    sampler: Any = DistributedSampler(examples, seed=args.seed)
+    pinned = args.device.type == "cuda"
+    loader = DataLoader(
+        examples, args.batch_size, sampler=sampler, collate_fn=collate, pin_memory=pinned
+    )
+    for epoch in range(args.epochs):
+        sampler.set_epoch(epoch)
+        dist.barrier(environment.host_group())
+        started = _now(args.device)
+        for batch in loader:
+            model(
+                **{k: x.to(args.device, non_blocking=True) for k, x in batch.items()}
+            ).loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+    return {"seconds": _now(args.device) - started}
+
+
+def _trainer(family: str, script: Any, args: Namespace) -> dict[str, float]:
+    """FSDP2 on several GPUs. On CPUs, Trainer can only run DDP, which shards nothing."""
+    model, examples, collate = _stock_setup(family, script, args, pad_fully=False)
+    times, gpu = [], args.device.type == "cuda"
+
+    class Clock(transformers.TrainerCallback):
+        def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+            dist.barrier(environment.host_group())
+            times.append(_now(args.device))
+
+        on_epoch_end = on_epoch_begin
+
+    sharded = {"fsdp": True, "fsdp_config": {"version": 2}} if gpu and args.ranks > 1 else {}
+    settings = transformers.TrainingArguments(
+        args.output_dir,
+        use_cpu=not gpu,
+        ddp_backend=None if gpu or args.ranks == 1 else "gloo",
+        ddp_find_unused_parameters=False,
+        bf16=args.precision.compute == torch.bfloat16,
+        per_device_train_batch_size=args.batch_size,
+        num_train_epochs=args.epochs,
+        learning_rate=args.lr,
+        optim="adamw_torch_fused",
+        train_sampling_strategy="group_by_length",
+        dataloader_pin_memory=gpu,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **sharded,
+    )
+    trainer = transformers.Trainer(model, settings, collate, examples, callbacks=[Clock()])
+    assert trainer.args.world_size == args.ranks
+    trainer.train()
+    return {"seconds": times[-1] - times[-2]}
+
+
+def _matmul(args: Namespace) -> dict[str, float]:
+    """The best rate of a large product, with all ranks busy at once."""
+    size = 8192 if args.device.type == "cuda" else 2048
+    matrix, rates = torch.randn(size, size, device=args.device).to(args.precision.compute), []
+    for _ in range(10):
+        dist.barrier(environment.host_group())
+        started = _now(args.device)
+        matrix @ matrix
+        rates.append(2 * size**3 / (_now(args.device) - started))
+    return {"rate": float(np.sum(environment.gather(rates), axis=0).max())}
+
+
+def _state_bytes(optimizer: torch.optim.Optimizer) -> int:
+    held = [
+        x
+        for weight, slots in optimizer.state.items()
+        for x in (weight, weight.grad, *slots.values())
+    ]
+    return sum(
+        (x.to_local() if isinstance(x, DTensor) else x).nbytes for x in held if x is not None
+    )
+
+
+def main() -> None:
+    contender, family, *argv = sys.argv[1:]
+    script = importlib.import_module(SCRIPTS[family].removesuffix(".py"))
+    parser = options.shared_parser(None, model="", lr=5e-5)
+    if family == "t5":
+        parser.add_argument("--summary-column")
+    args = options.parse(parser, argv)
+    held: list[int] = []
+
+    def measure_once(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        held.extend([] if held else [_state_bytes(optimizer)])
+
+    register_optimizer_step_post_hook(measure_once)
+    runs: dict[str, Callable[[], dict[str, float]]] = {
+        "ours": partial(_ours, script, argv, args),
+        "plain": partial(_plain, family, script, args),
+        "tutorial": partial(_plain, family, script, args, pad_fully=True),
+        "trainer": partial(_trainer, family, script, args),
+        "matmul": partial(_matmul, args),
+    }
+    result = runs[contender]()
+    result = {
+        "memory": max(environment.gather(peak_memory(args.device))),
+        "state": sum(held),
+    } | result
+    environment.say(f"\nRESULT {json.dumps(result)}")
+
+
+if __name__ == "__main__":
+    environment.launch(main)
