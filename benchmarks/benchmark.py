@@ -36,6 +36,7 @@ _OPTIONS = [
     "--compile",
 ]
 _GPU_OPTIONS = ["--precision fp32", "--reduce-dtype bf16", "--cpu-offload", "--activation-offload"]
+_BASELINES = ["plain", "tutorial", "trainer"]
 _GIB = 2**30
 Result = dict[str, float]
 
@@ -54,6 +55,8 @@ def _run(contender: str, family: str, args: argparse.Namespace, extra: str = "")
         # torchrun would leave a lone rank all cores, and give one of several only one.
         env = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": str(_SOURCE)}
         env["HF_DATASETS_CACHE"] = f"{scratch}/cache"
+        if contender in _BASELINES:  # PyTorch's default. Set it to 1 to lend them our huge pages.
+            env.setdefault("THP_MEM_ALLOC_ENABLE", "0")
         done = subprocess.run(
             [*words, *args.flags, *extra.split()], env=env, capture_output=True, text=True
         )
@@ -140,12 +143,11 @@ def _scaling(args: argparse.Namespace) -> None:
 
 def main() -> None:
     tables = {"compare": _compare, "options": _options, "scaling": _scaling}
-    baselines = ["plain", "tutorial", "trainer"]
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("table", choices=list(tables))
     parser.add_argument("data", type=Path, help="JSONL with text and summary")
     parser.add_argument("--families", nargs="+", choices=list(_WORK), default=list(_WORK))
-    parser.add_argument("--against", nargs="+", choices=baselines, default=baselines)
+    parser.add_argument("--against", nargs="+", choices=_BASELINES, default=_BASELINES)
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rows", type=int, help="how many of the data's first rows")

@@ -1,7 +1,6 @@
 """One timed run, on each rank: of our script, of a baseline, or of bare matrix products.
 
-All take the scripts' flags and train on the same tokenized examples. All start through
-`launch`, so the baselines get its huge pages too. Only the last epoch is timed.
+All take the scripts' flags and train on the same tokenized examples. Only the last epoch is timed.
 """
 
 import importlib
