@@ -114,8 +114,10 @@ def gather_on_rank_0(tensors: Tensors) -> Tensors:
 
 
 def write_sharded(tensors: Tensors, folder: Path, group: dist.ProcessGroup | None = None) -> None:
+    # Copying ahead uses the thread's current GPU, which for any rank's writer thread is GPU 0.
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     try:
-        dcp.save(tensors, checkpoint_id=folder, process_group=group)
+        dcp.save(tensors, storage_writer=writer, process_group=group)
     except dcp.CheckpointException as error:  # All ranks get it, with every rank's failure.
         cause, _ = next(iter(error.failures.values()))
         raise UserError(_CANNOT_WRITE.format(path=folder).replace("{}", str(cause))) from error

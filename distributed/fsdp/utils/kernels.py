@@ -39,13 +39,15 @@ def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **rest: Any
 ) -> tuple[Tensor, None]:
     """PyTorch's fused attention, except where the CPU has no kernel: with dropout."""
+    if rest.get("position_bias") is not None:  # T5's is permuted, which rules out a fused kernel.
+        rest["position_bias"] = rest["position_bias"].contiguous()
     if query.is_cuda or not rest.get("dropout") or query.shape[1] != key.shape[1]:
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **rest)
     scores = (query * (rest.get("scaling") or query.shape[-1] ** -0.5)) @ key.mT
     if mask is None and getattr(module, "is_causal", True):
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if rest.get("position_bias") is not None:
-        scores += rest["position_bias"].contiguous()
+        scores += rest["position_bias"]
     if mask is not None:
         scores += torch.where(mask, 0.0, -torch.inf)
     output = _dropout(scores.softmax(-1), rest["dropout"]) @ value
