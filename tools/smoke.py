@@ -90,7 +90,7 @@ def _smoke(example: str, folder: Path, extras: dict[str, str], ranks: int) -> di
     }
     results = {name: _passes(check) for name, check in checks.items()}
     if not all(results.values()):
-        print(done.stdout, done.stderr)
+        print(done.stdout[-3000:], done.stderr[-12000:])
     return results
 
 

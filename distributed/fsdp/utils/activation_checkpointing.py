@@ -34,15 +34,34 @@ def _recompute(forward: Callable[..., Any], offload: bool, /, *args: Any, **kwar
         return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
+def _compile_blocks(model: nn.Module, block: type[nn.Module]) -> None:
+    # T5's four kinds of block, with padding and without, use up the default of eight graphs.
+    torch.compiler.config.recompile_limit = 64
+    for module in model.modules():
+        if isinstance(module, block):
+            compiled = torch.compile(module.forward, dynamic=True)
+            module.forward = partial(_compiled_in_training, compiled, module.forward)
+        # torch 2.11 cannot compile T5's position buckets until it sees that they are not negative.
+        if buckets := getattr(module, "_relative_position_bucket", None):
+            vars(module)["_relative_position_bucket"] = partial(_clamped, buckets)
+
+
+def _compiled_in_training(compiled: Any, eager: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Evaluation and generation would each need graphs of their own, for little gain."""
+    return (compiled if torch.is_grad_enabled() else eager)(*args, **kwargs)
+
+
+def _clamped(function: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return function(*args, **kwargs).clamp(0, 2**30)
+
+
 def prepare_blocks(model: nn.Module, block: type[nn.Module], args: Namespace) -> None:
     """Compile and recompute as the flags ask, before sharding.
 
     Composer's `activation_checkpointing_fn` on the model stands in for `block`.
     """
     if args.compile:
-        for module in model.modules():
-            if isinstance(module, block):
-                module.forward = torch.compile(module.forward, dynamic=True)
+        _compile_blocks(model, block)
     if every := args.activation_checkpointing:
         predicate = getattr(model, "activation_checkpointing_fn", lambda m: isinstance(m, block))
         checkpoint_activations(model, predicate, every, args.activation_offload)

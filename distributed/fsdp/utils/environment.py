@@ -155,7 +155,8 @@ def together(
 def say(message: str) -> None:
     """Print on rank 0, above the progress bar."""
     if dist.get_rank() == 0:
-        tqdm.write(message)
+        encoding = sys.stdout.encoding or "utf-8"  # A summary must not crash an ASCII terminal.
+        tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
 
 

@@ -1,6 +1,7 @@
 """Open a model without holding it whole, and give it real weights one unit at a time."""
 
 import copy
+import mmap
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -108,8 +109,10 @@ def _draw(skeleton: nn.Module, name: str, seed: int) -> torch.Tensor:
     *path, leaf = name.split(".")
     modules = [skeleton.get_submodule(".".join(path[:end])) for end in range(len(path), -1, -1)]
     absent = getattr(modules[0], leaf)
-    blank = torch.nan if absent.is_floating_point() else 0
-    tensor = torch.full(absent.shape, blank, dtype=absent.dtype)
+    # Memory of its own: freed on the heap, between shards that stay, it would not be returned.
+    memory = mmap.mmap(-1, absent.nbytes, flags=mmap.MAP_PRIVATE)
+    tensor = torch.frombuffer(memory, dtype=absent.dtype).view(absent.shape)
+    tensor = tensor.fill_(torch.nan if absent.is_floating_point() else 0).detach()
     if isinstance(absent, nn.Parameter):
         tensor = nn.Parameter(tensor, absent.requires_grad)
     setattr(modules[0], leaf, tensor)
@@ -123,6 +126,6 @@ def _draw(skeleton: nn.Module, name: str, seed: int) -> torch.Tensor:
             reset()
     tensor = getattr(modules[0], leaf)
     setattr(modules[0], leaf, absent)
-    if tensor.isnan().any():
+    if tensor.sum().isnan():
         raise UserError(f"nothing initializes {name}. Give the model a param_init_fn that does.")
     return tensor
