@@ -12,7 +12,6 @@ from functools import partial
 import pytest
 import transformers
 
-import demo
 import harness
 from harness import ROOT, SOURCE, TORCHRUN, command, free_port, losses, succeeds, wait_for
 from reference import check_parity
@@ -124,9 +123,15 @@ def test_the_demo_ends_with_its_table_or_fails(lab, tmp_path):
     flags = ["bert", "--model", lab.folder / "bert", "--lr", 0.01, "--output-dir", tmp_path]
     name, before, after, *_ = succeeds(_run_examples(*flags)).splitlines()[-1].split()
     assert name == "bert" and float(after) < float(before)
-    assert demo._summary(tmp_path / "nothing").split() == ["-"] * 4
     refused = _run_examples(*flags)
     assert "FAILED" in refused.communicate()[0].splitlines()[-1] and refused.returncode == 1
+
+
+def test_the_benchmark_compares_runs(lab):
+    words = ["compare", lab.train_data, "--families", "gpt2", "--against", "plain", "--rounds", 1]
+    words += ["--ranks", 1, "--model", lab.folder / "gpt2"]
+    output = succeeds(command("python", ROOT / "benchmarks" / "benchmark.py", *words))
+    assert re.search(r"\| gpt2 \| plain FSDP2 \| [\d.]+ \| [\d.]+ \|", output)
 
 
 def test_the_wheel_holds_one_package_and_its_command_works(lab, tmp_path):

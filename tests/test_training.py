@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import sys
 from argparse import Namespace
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import BERT_training
 import GPT2_training
 import T5_training
-from harness import losses, on_ranks, read_log
+from harness import Ranks, losses, on_ranks, read_log
 from reference import AUTO, joined, local, stock_loss, watch
 from utils import environment, kernels
 from utils.batching import IGNORE, Batches, collate
@@ -276,6 +277,15 @@ def test_the_switches_for_validation_and_memory(lab):
     out = lab.run("gpt2", "--max-steps 1 --no-run_validation --no-track_memory", ranks=1).out
     assert read_log(out, "eval") == []
     assert "peak_memory_bytes" not in read_log(out)[0]
+
+
+def _say_in_ascii():
+    sys.stdout.reconfigure(encoding="ascii", errors="strict")
+    environment.say("café")
+
+
+def test_an_ascii_terminal_does_not_stop_a_run():
+    assert Ranks(1, _say_in_ascii).wait().ok().output == "caf\\xe9\n"
 
 
 def test_the_seed_decides_the_run(lab):

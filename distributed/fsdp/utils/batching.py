@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from datasets import Dataset
 from torch import Tensor
+from tqdm import tqdm
 
 IGNORE = -100  # The label of a position that has no target.
 _POOL = 50  # Batches sorted by length together. More would pad less, and shuffle less.
@@ -115,6 +116,7 @@ class Batches:
             yield collate(examples, share.tolist(), self._args.device, self._args.max_length)
 
     def __iter__(self) -> Iterator[Batch]:
-        """This rank's micro-batches of one epoch."""
-        for step in range(1, self.steps_per_epoch + 1):
+        """This rank's micro-batches of one epoch, with a progress bar if they take long."""
+        steps = range(1, self.steps_per_epoch + 1)
+        for step in tqdm(steps, "Evaluating", leave=False, delay=10, disable=dist.get_rank() > 0):
             yield from self.at(step)
