@@ -40,7 +40,8 @@ def _now(device: torch.device) -> float:
 
 def _ours(script: Any, argv: list[str], args: Namespace) -> dict[str, float]:
     """The script as it is. The clock runs between its steps too, so reporting counts."""
-    train_step, steps = script.train_step, []
+    train_step = script.train_step
+    steps: list[tuple[float, float, Any]] = []
 
     def timed_step(*arguments: Any) -> Any:
         if not steps:
