@@ -1,11 +1,17 @@
 """What the ranks' fork server imports, so that no rank has to."""
 
 # ruff: noqa: F401
+import gc
+
 import pytest
 import rouge_score.rouge_scorer
 import torch._dynamo
 from transformers import BertTokenizer, GPT2Tokenizer, T5Tokenizer
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import BERT_training
 import GPT2_training
 import T5_training
+
+get_checkpoint_conversion_mapping("t5")  # Builds a table that each from_pretrained needs.
+gc.freeze()  # Or each rank's first collection would copy the server's whole heap.

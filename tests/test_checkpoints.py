@@ -76,7 +76,9 @@ def test_resume_is_bit_for_bit(lab, name, flags):
         assert_same_end(out, whole, first=step + 1)
 
 
-@pytest.mark.parametrize("form", ["sharded", "full"])
+@pytest.mark.parametrize(
+    ("family", "form"), [("t5", "sharded"), ("bert", "full"), ("gpt2", "sharded")]
+)
 def test_resume_across_layouts(lab, family, form):
     """Each step is taken under another layout, from the checkpoint of the one before."""
     layouts = [

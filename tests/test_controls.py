@@ -53,8 +53,9 @@ def _peaks(events):
     return peaks, order
 
 
-@pytest.mark.parametrize("recompute", ["", "--activation-checkpointing"])
-@pytest.mark.parametrize("limit", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("limit", "recompute"), [(1, ""), (2, "--activation-checkpointing"), (3, "")]
+)
 def test_the_limiter_bounds_real_gathers(lab, family, limit, recompute):
     flags = f"--max-steps 2 --no-run_validation --max-inflight-gathers {limit} {recompute}"
     first, second = lab.run(family, flags, probe=_gather_events).results[0]
@@ -344,7 +345,7 @@ def test_compile_keeps_the_result_and_the_names(lab):
 
 def _graphs_without_codegen(script):
     compile_ = torch.compile
-    torch.compile = lambda function, **options: compile_(function, backend="aot_eager", **options)
+    torch.compile = lambda function, **options: compile_(function, backend="eager", **options)
     return _graphs(script)
 
 

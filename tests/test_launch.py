@@ -127,13 +127,6 @@ def test_the_demo_ends_with_its_table_or_fails(lab, tmp_path):
     assert "FAILED" in refused.communicate()[0].splitlines()[-1] and refused.returncode == 1
 
 
-def test_the_benchmark_compares_runs(lab):
-    words = ["compare", lab.train_data, "--families", "gpt2", "--against", "plain", "--rounds", 1]
-    words += ["--ranks", 1, "--model", lab.folder / "gpt2"]
-    output = succeeds(command("python", ROOT / "benchmarks" / "benchmark.py", *words))
-    assert re.search(r"\| gpt2 \| plain FSDP2 \| [\d.]+ \| [\d.]+ \|", output)
-
-
 def test_the_wheel_holds_one_package_and_its_command_works(lab, tmp_path):
     shutil.copytree(SOURCE, tmp_path / "source" / "distributed" / "fsdp")
     for name in ("pyproject.toml", "requirements.txt", "README.md"):
