@@ -55,8 +55,7 @@ def _run(contender: str, family: str, args: argparse.Namespace, extra: str = "")
         # torchrun would leave a lone rank all cores, and give one of several only one.
         env = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": str(_SOURCE)}
         env["HF_DATASETS_CACHE"] = f"{scratch}/cache"
-        if contender in _BASELINES:  # PyTorch's default. Set it to 1 to lend them our huge pages.
-            env.setdefault("THP_MEM_ALLOC_ENABLE", "0")
+        env.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Our scripts' allocator setting, for all.
         done = subprocess.run(
             [*words, *args.flags, *extra.split()], env=env, capture_output=True, text=True
         )

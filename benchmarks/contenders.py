@@ -7,10 +7,12 @@ import importlib
 import json
 import sys
 import time
-from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+from utils.run import Flags, Run, SummaryFlags, launch, read_flags
+from utils.run.steps import peak_memory
 
 import numpy as np
 import torch
@@ -22,8 +24,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, DistributedSampler
 
 from launcher import SCRIPTS
-from utils import data, environment, options, weights
-from utils.reporting import peak_memory
+from utils import data, models
+from utils.ranks import gather, host_group, make_mesh, say
 
 _CLASSES = {
     "t5": ("T5ForConditionalGeneration", "T5Block"),
@@ -38,27 +40,29 @@ def _now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def _ours(script: Any, argv: list[str], args: Namespace) -> dict[str, float]:
+def _ours(script: Any, argv: list[str], args: Flags) -> dict[str, float]:
     """The script as it is. The clock runs between its steps too, so reporting counts."""
-    train_step = script.train_step
-    steps: list[tuple[float, float, Any]] = []
+    starts: list[float] = []
 
-    def timed_step(*arguments: Any) -> Any:
-        if not steps:
-            dist.barrier(environment.host_group())
-        started = time.perf_counter()
-        metrics = train_step(*arguments)
-        steps.append((started, _now(args.device), metrics))
-        return metrics
+    class TimedRun(Run):
+        def start_step(self, step: int) -> None:
+            if not starts:
+                dist.barrier(host_group())
+            starts.append(time.perf_counter())
+            super().start_step(step)
 
-    script.train_step = timed_step
+        def export(self) -> None:
+            starts.append(_now(args.device))  # The baselines save nothing either.
+
+    script.Run = TimedRun
     script.main(argv)
-    starts, ends, log = zip(*steps[-len(steps) // args.epochs :], strict=True)
+    lines = (args.output_dir / "metrics.jsonl").read_text().splitlines()
+    log = list(map(json.loads, lines[-len(lines) // (args.epochs or 1) :]))
     totals = {key: sum(metrics[key] for metrics in log) for key in ("flops", "tokens")}
-    return {"seconds": ends[-1] - starts[0], "memory": log[-1]["peak_memory_bytes"], **totals}
+    return {"seconds": starts[-1] - starts[-1 - len(log)], **totals}
 
 
-def _stock_setup(family: str, script: Any, args: Namespace, pad_fully: bool) -> tuple[Any, ...]:
+def _stock_setup(family: str, script: Any, args: Flags, pad_fully: bool) -> tuple[Any, ...]:
     """The stock model, the examples, and the collator that transformers offers for them."""
     model_class = getattr(script, _CLASSES[family][0])
     config = transformers.AutoConfig.from_pretrained(args.model, use_cache=False)
@@ -69,11 +73,11 @@ def _stock_setup(family: str, script: Any, args: Namespace, pad_fully: bool) -> 
     )
     if args.activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    tokenizer = weights.open_tokenizer(args.model, config.vocab_size)
-    settings = {"max_length": args.max_length}
+    tokenizer = models.open_tokenizer(args.model, config.vocab_size)
+    settings: Any = {"max_length": args.max_length}
     if family == "t5":
         settings = {"prefix": "summarize: ", "max_input": args.max_length, "max_target": 150}
-    rows = data.load(args, tokenizer, script.tokenize, **settings).train.to_list()
+    rows = data.load_splits(args.sources, tokenizer, script.tokenize, **settings).train.to_list()
     examples = [{key: row[key] for key in ("input_ids", "labels") if key in row} for row in rows]
     if pad_fully:
         for example in examples:
@@ -94,9 +98,9 @@ def _stock_setup(family: str, script: Any, args: Namespace, pad_fully: bool) -> 
     return model.train(), examples, collate
 
 
-def _plain(family: str, script: Any, args: Namespace, pad_fully: bool = False) -> dict[str, float]:
+def _plain(family: str, script: Any, args: Flags, pad_fully: bool = False) -> dict[str, float]:
     model, examples, collate = _stock_setup(family, script, args, pad_fully)
-    mesh = environment.make_mesh(args.device, dist.get_world_size())
+    mesh = make_mesh(args.device, dist.get_world_size())
     block = getattr(script, _CLASSES[family][1])
     for module in [*(module for module in model.modules() if isinstance(module, block)), model]:
         fully_shard(module, mesh=mesh, mp_policy=args.precision.policy())
@@ -106,9 +110,9 @@ def _plain(family: str, script: Any, args: Namespace, pad_fully: bool = False) -
     loader = DataLoader(
         examples, args.batch_size, sampler=sampler, collate_fn=collate, pin_memory=pinned
     )
-    for epoch in range(args.epochs):
+    for epoch in range(args.epochs or 1):
         sampler.set_epoch(epoch)
-        dist.barrier(environment.host_group())
+        dist.barrier(host_group())
         started = _now(args.device)
         for batch in loader:
             model(
@@ -120,14 +124,14 @@ def _plain(family: str, script: Any, args: Namespace, pad_fully: bool = False) -
     return {"seconds": _now(args.device) - started}
 
 
-def _trainer(family: str, script: Any, args: Namespace) -> dict[str, float]:
+def _trainer(family: str, script: Any, args: Flags) -> dict[str, float]:
     """FSDP2 on several GPUs. On CPUs, Trainer can only run DDP, which shards nothing."""
     model, examples, collate = _stock_setup(family, script, args, pad_fully=False)
     times, gpu = [], args.device.type == "cuda"
 
     class Clock(transformers.TrainerCallback):
         def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-            dist.barrier(environment.host_group())
+            dist.barrier(host_group())
             times.append(_now(args.device))
 
         on_epoch_end = on_epoch_begin
@@ -156,16 +160,16 @@ def _trainer(family: str, script: Any, args: Namespace) -> dict[str, float]:
     return {"seconds": times[-1] - times[-2]}
 
 
-def _matmul(args: Namespace) -> dict[str, float]:
+def _matmul(args: Flags) -> dict[str, float]:
     """The best rate of a large product, with all ranks busy at once."""
     size = 8192 if args.device.type == "cuda" else 2048
     matrix, rates = torch.randn(size, size, device=args.device).to(args.precision.compute), []
     for _ in range(10):
-        dist.barrier(environment.host_group())
+        dist.barrier(host_group())
         started = _now(args.device)
         matrix @ matrix
         rates.append(2 * size**3 / (_now(args.device) - started))
-    return {"rate": float(np.sum(environment.gather(rates), axis=0).max())}
+    return {"rate": float(np.sum(gather(rates), axis=0).max())}
 
 
 def _state_bytes(optimizer: torch.optim.Optimizer) -> int:
@@ -182,10 +186,7 @@ def _state_bytes(optimizer: torch.optim.Optimizer) -> int:
 def main() -> None:
     contender, family, *argv = sys.argv[1:]
     script = importlib.import_module(SCRIPTS[family].removesuffix(".py"))
-    parser = options.shared_parser(None, model="", lr=5e-5)
-    if family == "t5":
-        parser.add_argument("--summary-column")
-    args = options.parse(parser, argv)
+    args = read_flags(SummaryFlags if family == "t5" else Flags, argv, None, lr=5e-5)
     held: list[int] = []
 
     def measure_once(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -201,11 +202,11 @@ def main() -> None:
     }
     result = runs[contender]()
     result = {
-        "memory": max(environment.gather(peak_memory(args.device))),
+        "memory": max(gather(peak_memory(args.device))),
         "state": sum(held),
     } | result
-    environment.say(f"\nRESULT {json.dumps(result)}")
+    say(f"\nRESULT {json.dumps(result)}")
 
 
 if __name__ == "__main__":
-    environment.launch(main)
+    launch(main)

@@ -17,7 +17,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = f"{_tests}{os.pathsep}{_tests.parent / 'distributed' / 'fsdp'}"
 pytest.register_assert_rewrite("harness", "reference")
 
-from harness import SCRIPTS, Ranks, device_for, run_script  # noqa: E402
+from harness import SCRIPTS, Ranks, attempt_on_ranks, device_for, end_groups, run_script  # noqa: E402
 from make_tiny_model import make_tiny_model  # noqa: E402
 
 
@@ -53,6 +53,7 @@ class Lab:
 
     def argv(self, family, flags, out, ranks):
         """Later flags win, so `flags` can overrule each of these."""
+        family = family.removeprefix("released-")
         words = f"--model {self.folder / family} --output-dir {out} --max-length 32 --lr 0.003"
         words += f" --precision fp32 --device {device_for(ranks)}"
         if "--train-data" not in flags:
@@ -64,14 +65,22 @@ class Lab:
     def start(self, family, flags, ranks, out, probe=None):
         return Ranks(ranks, run_script, family, self.argv(family, flags, out, ranks), probe)
 
-    def attempt(self, family, flags="", ranks=2, out=None, probe=None):
+    def attempt(self, family, flags="", ranks=2, out=None, probe=None, fresh=False):
         out = out or self.new_path()
-        outcome = self.start(family, flags, ranks, out, probe).wait()
+        if fresh:
+            outcome = self.start(family, flags, ranks, out, probe).wait()
+        else:
+            argv = self.argv(family, flags, out, ranks)
+            outcome = attempt_on_ranks(ranks, run_script, family, argv, probe)
         outcome.out = out
         return outcome
 
     def run(self, *arguments, **options):
         return self.attempt(*arguments, **options).ok()
+
+
+def pytest_sessionfinish():
+    end_groups()
 
 
 @pytest.fixture(scope="session")

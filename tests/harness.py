@@ -1,4 +1,7 @@
-"""Real ranks for tests. They fork from a server that has done the slow imports once."""
+"""Real ranks for tests. They fork from a server that has done the slow imports once.
+
+Most cases share one lasting group of each size. Those that kill or damage a rank take fresh ones.
+"""
 
 import importlib
 import json
@@ -11,12 +14,18 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
+from contextlib import ExitStack
 from dataclasses import dataclass
+from multiprocessing import connection
 from pathlib import Path
 
+from utils.run import Run, launching
+
+import pytest
 import torch
 
-from utils import environment
+from utils import ranks as our_ranks
 
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "distributed" / "fsdp"
@@ -24,6 +33,9 @@ SCRIPTS = {"t5": "T5_training", "bert": "BERT_training", "gpt2": "GPT2_training"
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload"])
+
+# On a rank: what a case changes through these is undone before the next.
+patch, cleanup = pytest.MonkeyPatch(), ExitStack()
 
 
 def device_for(ranks):
@@ -37,15 +49,41 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _log_to(path):
+    sys.stdout.flush()
+    log = os.open(path, os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+
+
+def _store_result(folder, function, arguments):
+    result = pickle.dumps(function(*arguments))
+    (folder / f"{os.environ['RANK']}.result").write_bytes(result)
+
+
 def _rank_main(rank, size, port, folder, function, arguments):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
     os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size), MASTER_PORT=str(port))
-    log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+    _log_to(folder / f"{rank}.log")
     torch.set_num_threads(1)
-    result = folder / f"{rank}.result"
-    environment.launch(lambda: result.write_bytes(pickle.dumps(function(*arguments))))
+    launching.launch(lambda: _store_result(folder, function, arguments))
+
+
+def _serve(pipes):
+    rank = torch.distributed.get_rank()
+    while case := pipes[rank].recv():
+        _log_to(case[0] / f"{rank}.log")
+        try:
+            with cleanup:
+                cleanup.callback(patch.undo)
+                status = launching._exit_status(lambda: _store_result(*case))
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)  # Which also frees the ranks that wait for this one.
+        sys.stdout.flush()
+        assert our_ranks.gather(case[0]) == [case[0]] * len(pipes)
+        pipes[rank].send(status or 0)
 
 
 @dataclass
@@ -77,7 +115,9 @@ class Ranks:
         self._folder, port = Path(self._scratch.name), free_port()
         self.processes = [
             _context.Process(
-                target=_rank_main, args=(rank, size, port, self._folder, function, arguments)
+                target=_rank_main,
+                args=(rank, size, port, self._folder, function, arguments),
+                daemon=True,
             )
             for rank in range(size)
         ]
@@ -97,22 +137,67 @@ class Ranks:
         finally:
             self.kill()
         with self._scratch:
-            paths = [self._folder / str(rank) for rank in range(len(codes))]
-            logs = [p.read_text() for p in (p.with_suffix(".log") for p in paths) if p.exists()]
-            results = [path.with_suffix(".result") for path in paths]
-            results = [pickle.loads(p.read_bytes()) if p.exists() else None for p in results]
-        assert None not in codes, f"a rank hung:\n{''.join(logs)}"
-        return Outcome(codes, logs, results)
+            return _outcome(self._folder, codes)
+
+
+def _outcome(folder, codes):
+    paths = [folder / str(rank) for rank in range(len(codes))]
+    logs = [p.read_bytes().decode() for p in (p.with_suffix(".log") for p in paths) if p.exists()]
+    results = [path.with_suffix(".result") for path in paths]
+    results = [pickle.loads(p.read_bytes()) if p.exists() else None for p in results]
+    assert None not in codes, f"a rank hung:\n{''.join(logs)}"
+    return Outcome(codes, logs, results)
+
+
+_groups = {}
+
+
+def attempt_on_ranks(size, function, *arguments):
+    """Run a case on the lasting group of `size` ranks. A crash or a hang ends that group."""
+    if size not in _groups:
+        ours, theirs = zip(*(_context.Pipe() for _ in range(size)), strict=True)
+        _groups[size] = Ranks(size, _serve, theirs), ours
+    group, pipes = _groups.pop(size)
+    with tempfile.TemporaryDirectory() as folder:
+        for pipe in pipes:
+            pipe.send((Path(folder), function, arguments))
+        deadline, codes = time.monotonic() + 300, []
+        for pipe, process in zip(pipes, group.processes, strict=True):
+            ready = connection.wait([pipe, process.sentinel], max(0, deadline - time.monotonic()))
+            codes.append(pipe.recv() if ready == [pipe] else "crashed" if ready else None)
+            if codes[-1] == "crashed":
+                deadline = time.monotonic() + 2
+        if None in codes or "crashed" in codes:
+            group.kill()
+        else:
+            _groups[size] = group, pipes
+        return _outcome(Path(folder), codes)
+
+
+def end_groups():
+    while _groups:
+        _groups.popitem()[1][0].kill()
 
 
 def on_ranks(size, function, *arguments):
     """Each rank's result of `function`."""
-    return Ranks(size, function, *arguments).wait().ok().results
+    return attempt_on_ranks(size, function, *arguments).ok().results
+
+
+def before(owner, name, action):
+    """Have `action` see the arguments of each call of `owner.name`, for the rest of this case."""
+    original = getattr(owner, name)
+    patch.setattr(owner, name, lambda *x, **y: (action(*x, **y), original(*x, **y))[1])
+
+
+def before_each_step(action):
+    before(Run, "start_step", lambda run, _: action(run._state))
 
 
 def run_script(family, argv, probe=None):
     """`probe(script)` may instrument the script; what it returns, filled by the run, comes back."""
-    script = importlib.import_module(SCRIPTS.get(family, family))
+    name = SCRIPTS.get(family.removeprefix("released-"), family)
+    script = importlib.import_module("fixtures.released." * family.startswith("released-") + name)
     found = probe(script) if probe else None
     script.main(argv)
     return found

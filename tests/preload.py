@@ -11,6 +11,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import BERT_training
 import GPT2_training
+import minimal
 import T5_training
 
 get_checkpoint_conversion_mapping("t5")  # Builds a table that each from_pretrained needs.

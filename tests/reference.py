@@ -2,14 +2,17 @@
 
 from functools import cache
 
+from utils.run import Run
+
 import pytest
 import torch
 import transformers
 from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import pad_sequence
 
-from harness import read_log
-from utils import batching, mixed_precision
+from harness import before, before_each_step, cleanup, patch, read_log
+from utils import mixed_precision
+from utils.data import batching
 from utils.fsdp1 import plain_name
 
 AUTO = {
@@ -29,32 +32,34 @@ def local(tensor):
     return tensor.detach().flatten().to("cpu", copy=True)
 
 
-def watch(script):
+def watch(_):
     """Record each step's examples, and this rank's gradients as the optimizer gets them."""
-    steps, collate, train_step = [], batching.collate, script.train_step
-    examples = []
+    steps, collate = [], batching.collate
 
-    def watched_collate(batch, *rest):
-        examples.extend(batch)
-        return collate(batch, *rest)
+    def watched_collate(examples, *rest):
+        batch = collate(examples, *rest)
+        batch.examples = examples
+        return batch
 
-    def watched_step(state, *rest):
-        if state.step == 0 and state.scaler:
-            state.scaler = mixed_precision.LossScaler(256.0)  # So that no step is skipped.
-        step = {"shard_size": rest[-1].shard_size}
-
+    def start(state):
         def before_update(*_):
             named = [(plain_name(name), weight) for name, weight in state.model.named_parameters()]
-            step["gradients"] = {name: local(weight.grad) for name, weight in named}
-            step["weights"] = {name: local(weight) for name, weight in named}
+            steps[-1]["gradients"] = {name: local(weight.grad) for name, weight in named}
+            steps[-1]["weights"] = {name: local(weight) for name, weight in named}
 
-        examples.clear()
-        with state.optimizer.register_step_pre_hook(before_update):
-            metrics = train_step(state, *rest)
-        steps.append(step | {"examples": list(examples)})
-        return metrics
+        if not steps:
+            cleanup.enter_context(state.optimizer.register_step_pre_hook(before_update))
+        if state.step == 0 and state.scaler:
+            state.scaler = mixed_precision.LossScaler(256.0)  # So that no step is skipped.
+        steps.append({})
 
-    batching.collate, script.train_step = watched_collate, watched_step
+    def end(run, batches, *_):
+        steps[-1]["examples"] = [example for batch in batches for example in batch.examples]
+        steps[-1]["shard_size"] = run._args.shard_size
+
+    patch.setattr(batching, "collate", watched_collate)
+    before_each_step(start)
+    before(Run, "end_step", end)
     return steps
 
 

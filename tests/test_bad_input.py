@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from harness import device_for
+from harness import device_for, patch
 
 
 @pytest.mark.parametrize(
@@ -36,6 +36,10 @@ def test_bad_flags(lab, flags, words):
     lab.attempt("gpt2", flags.format(lab=lab.folder)).refused(words)
 
 
+def test_every_process_exits_with_1(lab):
+    lab.attempt("gpt2", "--train-data missing.jsonl", ranks=3, fresh=True).refused("does not exist")
+
+
 @pytest.mark.parametrize("rows", [[], [{"text": " ", "summary": ""}]])
 def test_empty_data(lab, family, rows):
     lab.attempt(family, f"--train-data {lab.write(rows)}").refused("empty")
@@ -49,7 +53,7 @@ def test_a_model_without_its_tokenizer(lab, family):
 
 
 def _one_gpu(_):
-    torch.cuda.device_count = lambda: 1
+    patch.setattr(torch.cuda, "device_count", lambda: 1)
 
 
 def test_more_ranks_than_gpus(lab):

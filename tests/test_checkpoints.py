@@ -10,17 +10,19 @@ import signal
 import time
 from functools import cache, partial
 
+from utils.run import Run, manifest
+
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
 from export_checkpoint import export_checkpoint
-from harness import ROOT, losses, read_log, wait_for
+from harness import ROOT, before, before_each_step, losses, patch, read_log, wait_for
 from make_tiny_model import make_tiny_model
 from reference import AUTO
-from utils import checkpoint, manifest, weights
-from utils.environment import UserError
+from utils import checkpoint, models
+from utils.errors import UserError
 
 RUN = "--max-steps 6 --global-batch-size 7 --save-every 1"
 
@@ -66,6 +68,9 @@ def copy_until(lab, out, step):
         ("bert", "--fsdp-version 1 --sharding grad-op --eval-every 1 --async-save"),
         ("gpt2", "--precision fp16 --activation-checkpointing"),
         ("gpt2", "--fsdp-version 1 --sharding none"),
+        ("gpt2", "--precision bf16 --reduce-dtype bf16 --checkpoint-format full"),
+        ("t5", "--precision bf16"),
+        ("bert", "--precision bf16 --fsdp-version 1"),
     ],
 )
 def test_resume_is_bit_for_bit(lab, name, flags):
@@ -98,14 +103,14 @@ def test_resume_across_layouts(lab, family, form):
 
 
 def _freeze_a_block(_):
-    open_model = weights.open_model
+    open_model = models.open_model
 
     def frozen(*arguments):
         model = open_model(*arguments)
         model.transformer.h[1].requires_grad_(False)
         return model
 
-    weights.open_model = frozen
+    patch.setattr(models, "open_model", frozen)
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -185,7 +190,7 @@ def test_all_damaged_or_a_newer_format_stops_the_run(lab):
 
 def _scripted_validation(script):
     evaluate = script.evaluate
-    script.evaluate = lambda state, *rest: evaluate(state, *rest) | {"loss": abs(state.step - 2.1)}
+    patch.setattr(script, "evaluate", lambda s, *x: evaluate(s, *x) | {"loss": abs(s.step - 2.1)})
 
 
 @pytest.mark.parametrize(
@@ -201,14 +206,7 @@ def test_pruning(lab, flags, kept):
 
 
 def _at_step_3(action, script):
-    train_step = script.train_step
-
-    def step(state, *rest):
-        if state.step == 2 and dist.get_rank() == 1:
-            action(script)
-        return train_step(state, *rest)
-
-    script.train_step = step
+    before_each_step(lambda state: state.step == 2 and dist.get_rank() == 1 and action(script))
 
 
 def _send(number, _):
@@ -220,7 +218,7 @@ def _send(number, _):
 )
 def test_a_signal_to_one_rank_makes_all_save(lab, number, flags):
     probe = partial(_at_step_3, partial(_send, number))
-    run = lab.attempt("gpt2", f"{RUN} --save-every 0 {flags}", probe=probe)
+    run = lab.attempt("gpt2", f"{RUN} --save-every 0 {flags}", probe=probe, fresh=True)
     assert run.codes == [128 + number] * 2 and saved_steps(run.out) == [3]
     assert_same_end(lab.run("gpt2", f"{RUN} --resume", out=run.out).out, unbroken(lab))
 
@@ -233,7 +231,7 @@ def _nan_on_rank_1(script):
         bad = len(calls) == 3 and dist.get_rank() == 1
         return loss._replace(total=loss.total * math.nan) if bad else loss
 
-    script.summed_loss = poisoned
+    patch.setattr(script, "summed_loss", poisoned)
 
 
 def test_a_nan_loss_stops_the_run_without_saving(lab):
@@ -249,7 +247,9 @@ def _small_disk(_):
 @pytest.mark.parametrize("flags", ["", "--async-save", "--checkpoint-format full"])
 def test_a_full_disk_leaves_earlier_checkpoints_whole(lab, flags):
     out = copy_until(lab, unbroken(lab), 2)
-    run = lab.attempt("gpt2", f"{RUN} --resume --keep-last 1 {flags}", out=out, probe=_small_disk)
+    run = lab.attempt(
+        "gpt2", f"{RUN} --resume --keep-last 1 {flags}", out=out, probe=_small_disk, fresh=True
+    )
     run.refused("cannot write", "File too large")
     assert sorted(path.name for path in (out / "checkpoints").iterdir()) == [
         at(out, n).name for n in (1, 2)
@@ -259,14 +259,13 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(lab, flags):
 
 def _write_only_after_the_next_step(script):
     """A synchronous save would wait here for ever."""
-    write, train_step, done = checkpoint.write_sharded, script.train_step, []
+    done = []
 
-    def late(tensors, *rest):
+    def late(tensors, *_):
         wait_for(lambda: len(done) >= min(6, tensors["step"] + 1), timeout=30)
-        write(tensors, *rest)
 
-    checkpoint.write_sharded = late
-    script.train_step = lambda *arguments: (train_step(*arguments), done.append(1))[0]
+    before(checkpoint, "write_sharded", late)
+    before(Run, "end_step", lambda *_: done.append(1))
 
 
 def test_async_saves_overlap_training_and_hold_their_own_step(lab):
@@ -282,9 +281,9 @@ def kill_repeatedly(lab, kills, flags):
     out, chance, in_mid_save = lab.new_path(), random.Random(0), 0
     draft = out / "checkpoints" / ".partial"
     for kill in range(kills):
-        before = max(saved_steps(out), default=0)
+        newest = max(saved_steps(out), default=0)
         ranks = lab.start("t5", f"{RUN} {flags} --resume", 2, out)
-        wait_for(lambda before=before: max(saved_steps(out), default=0) > before)
+        wait_for(lambda newest=newest: max(saved_steps(out), default=0) > newest)
         if kill % 2:
             wait_for(draft.exists)
         time.sleep(chance.uniform(0, 0.02 if kill % 2 else 0.2))
@@ -315,18 +314,18 @@ def test_any_checkpoint_exports_in_one_process(lab, family, form):
         export_checkpoint(at(out, 6), folder)
 
 
-def _use_the_plain_functions(form, folder, script):
-    train_step = script.train_step
+def _use_the_plain_functions(form, folder, _):
     save, load = (getattr(checkpoint, f"{verb}_{form}") for verb in ("save", "load"))
 
-    def step(state, batches, *rest):
-        batches = list(batches)
+    def detour(state):
         save(state, folder)
-        train_step(state, batches, *rest)
+        for weight in state.model.parameters():
+            weight.grad = torch.ones_like(weight)
+        state.optimizer.step()
+        state.step += 1
         load(state, folder)
-        return train_step(state, batches, *rest)
 
-    script.train_step = step
+    before_each_step(detour)
 
 
 @pytest.mark.parametrize("form", ["sharded", "full"])

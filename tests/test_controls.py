@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 
+from utils.run import cpu, plan, steps
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,17 +14,13 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.utils.flop_counter import FlopCounterMode
 
-from harness import device_for, losses, on_ranks, read_log
+from harness import before, before_each_step, cleanup, device_for, losses, on_ranks, patch, read_log
 from reference import check_parity, joined, local, watch
 from test_training import CPU, _example, _open
-from utils import activation_checkpointing, flops, gloo, mixed_precision, plan, reporting
-from utils.batching import collate
-from utils.optimization import global_norm, local_gradients
-
-
-def _before_each_step(script, action):
-    train_step = script.train_step
-    script.train_step = lambda state, *rest: (action(state), train_step(state, *rest))[1]
+from utils import activation_checkpointing, mixed_precision
+from utils.data.batching import collate
+from utils.gradients import global_norm, local_gradients
+from utils.models import flops
 
 
 def _gather_events(script):
@@ -37,8 +35,9 @@ def _gather_events(script):
 
         return method
 
-    FSDPParamGroup.unshard, FSDPParamGroup.reshard = record(unshard), record(reshard)
-    _before_each_step(script, lambda _: events.append([]))
+    patch.setattr(FSDPParamGroup, "unshard", record(unshard))
+    patch.setattr(FSDPParamGroup, "reshard", record(reshard))
+    before_each_step(lambda _: events.append([]))
     return events
 
 
@@ -88,7 +87,7 @@ def _fsdp1_settings(script):
             prefetch = unit.backward_prefetch and unit.backward_prefetch.name
             found.add((unit.sharding_strategy.name, prefetch, unit.limit_all_gathers))
 
-    _before_each_step(script, look)
+    before_each_step(look)
     return found
 
 
@@ -113,10 +112,9 @@ def _plan_and_facts(script):
     facts, make_plan, exchange, all_reduce = (
         Counter(),
         plan.make_plan,
-        gloo._exchange,
+        cpu._exchange,
         dist.all_reduce,
     )
-    train_step = script.train_step
 
     def planned(*arguments):
         facts["plan"] = make_plan(*arguments)
@@ -127,7 +125,7 @@ def _plan_and_facts(script):
         exchange(send, *rest)
 
     def counted_all_reduce(tensor, *rest, group=None, **options):
-        if group is not None:
+        if group is not None and tensor.ndim:
             facts["sent"] += 2 * (group.size() - 1) * tensor.nbytes // group.size()
         all_reduce(tensor, *rest, group=group, **options)
 
@@ -138,12 +136,10 @@ def _plan_and_facts(script):
         facts["gradients"] = sum(part.nbytes for part in local_gradients(weights))
         facts["optimizer"] = sum(local(moment).nbytes for moment in moments)
 
-    def step(state, *rest):
-        with state.optimizer.register_step_post_hook(measure):
-            return train_step(state, *rest)
-
-    plan.make_plan, gloo._exchange, dist.all_reduce = planned, counted_exchange, counted_all_reduce
-    script.train_step = step
+    patch.setattr(plan, "make_plan", planned)
+    patch.setattr(cpu, "_exchange", counted_exchange)
+    patch.setattr(dist, "all_reduce", counted_all_reduce)
+    before_each_step(lambda s: cleanup.enter_context(s.optimizer.register_step_post_hook(measure)))
     return facts
 
 
@@ -172,7 +168,7 @@ def _block_calls(script):
                 calls.append(Counter())
                 module.register_forward_hook(lambda *_, count=calls[-1]: count.update("x"))
 
-    _before_each_step(script, lambda state: state.step or hook(state))
+    before_each_step(lambda state: state.step or hook(state))
     return calls
 
 
@@ -196,11 +192,10 @@ def _offloads(script):
 
     def shard(unit, **settings):
         found[type(settings["offload_policy"]).__name__] += 1
-        fully_shard(unit, **settings)
 
-    fully_shard, script.fully_shard = script.fully_shard, shard
-    activation_checkpointing.save_on_cpu = Counted
-    _before_each_step(script, lambda s: found.update({next(s.model.parameters()).device.type}))
+    before(script, "fully_shard", shard)
+    patch.setattr(activation_checkpointing, "save_on_cpu", Counted)
+    before_each_step(lambda s: found.update({next(s.model.parameters()).device.type}))
     return found
 
 
@@ -217,8 +212,7 @@ def test_both_offloads_take_effect(lab):
 def _types(script):
     found = watch(script)
     computed = []
-    _before_each_step(
-        script,
+    before_each_step(
         lambda state: state.model.transformer.ln_f.register_forward_hook(
             lambda *call: computed.append(call[-1].dtype)
         ),
@@ -253,20 +247,17 @@ def test_precision_sets_compute_and_reduction_apart(lab, version, name, compute,
 
 
 def _overflow_on_rank_1(script):
-    from utils import steps
-
-    def poisoned(parameters):
-        gradients = local_gradients(parameters)
+    def poison(model, *_):
         if dist.get_rank() == 1 and len(weights) == 2:
-            gradients[-1].view(-1)[0] = math.inf
-        return gradients
+            local_gradients(model.parameters())[-1].view(-1)[0] = math.inf
 
     def look(state):
         state.scaler.scale = min(state.scaler.scale, 256)
         weights.append(torch.cat([local(weight) for weight in state.model.parameters()]))
 
-    weights, steps.local_gradients = [], poisoned
-    _before_each_step(script, look)
+    weights = []
+    before(script, "clip_gradients", poison)
+    before_each_step(look)
     return weights
 
 
@@ -316,7 +307,7 @@ def test_flops_equal_pytorch_s_counter(lab, family):
 
 
 def _fake_peak(_):
-    reporting.peak_flops = lambda *_: 1e9
+    patch.setattr(steps, "peak_flops", lambda *_: 1e9)
 
 
 def test_mfu_counts_the_same_work_on_any_ranks(lab):
@@ -331,8 +322,8 @@ def test_mfu_counts_the_same_work_on_any_ranks(lab):
 
 def _graphs(script):
     counts = []
-    _before_each_step(
-        script, lambda _: counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    before_each_step(
+        lambda _: counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
     )
     return counts
 
@@ -345,13 +336,13 @@ def test_compile_keeps_the_result_and_the_names(lab):
 
 def _graphs_without_codegen(script):
     compile_ = torch.compile
-    torch.compile = lambda function, **options: compile_(function, backend="eager", **options)
+    patch.setattr(torch, "compile", lambda function, **x: compile_(function, backend="eager", **x))
     return _graphs(script)
 
 
 def test_compile_makes_few_graphs_for_many_lengths(lab):
     flags = "--max-steps 12 --batch-size 2 --max-length 64 --no-run_validation"
-    run = lab.run("t5", f"{flags} --compile", ranks=1, probe=_graphs_without_codegen)
+    run = lab.run("t5", f"{flags} --compile", ranks=1, probe=_graphs_without_codegen, fresh=True)
     assert len({entry["tokens"] for entry in read_log(run.out)}) > 8
     # Each stack's first block differs from its others, and a batch may have padding or none.
     assert 0 < run.results[0][-1] <= 8

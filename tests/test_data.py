@@ -15,9 +15,10 @@ import pyarrow.parquet
 import pytest
 import transformers
 
-from harness import losses, read_log
-from utils import corpus, data, formats, records
-from utils.environment import UserError
+from harness import before, losses, read_log
+from utils import data
+from utils.data import corpus, formats, records
+from utils.errors import UserError
 
 PAIRS = [
     ("Café, “quoted”; and\na new line", 'He said "hi"'),
@@ -222,8 +223,8 @@ def test_the_built_in_corpus():
 
 
 def _count_reads(_):
-    reads, read_documents = [], records.read_documents
-    records.read_documents = lambda *arguments: reads.append(1) or read_documents(*arguments)
+    reads = []
+    before(records, "read_documents", lambda *_: reads.append(1))
     return reads
 
 
@@ -235,9 +236,9 @@ def test_data_is_tokenized_once_and_again_after_an_edit(lab):
     cold, warm = run(), run()
     assert (cold.results, warm.results) == ([[1], [], []], [[], [], []])
     assert "skipped 1 row(s)" in warm.output
-    before = path.stat()
+    was = path.stat()
     path.write_text(path.read_text().replace("aaaa", "zzzz"))
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    os.utime(path, ns=(was.st_atime_ns, was.st_mtime_ns))
     assert read_log(run().out, "eval") != read_log(warm.out, "eval")
 
 

@@ -7,7 +7,10 @@ import signal
 import subprocess
 import sys
 import zipfile
+from dataclasses import fields
 from functools import partial
+
+from utils.run import SummaryFlags
 
 import pytest
 import transformers
@@ -49,6 +52,7 @@ def test_the_llama_recipe(lab, tmp_path, monkeypatch):
     for part in (transformers.LlamaForCausalLM(config), tokenizer):
         part.save_pretrained(lab.folder / "llama")
     monkeypatch.syspath_prepend(tmp_path)
+    harness.end_groups()  # New ones inherit the path.
     for model in ("", "--from-scratch"):
         check_parity(lab, "llama", "--batch-size 2 --activation-checkpointing", 2, model)
 
@@ -105,12 +109,12 @@ def _work_in_a_folder_of_one_s_own(folder, _):
 
 def test_an_output_folder_that_is_not_shared_fails_early(lab, tmp_path):
     probe = partial(_work_in_a_folder_of_one_s_own, tmp_path)
-    lab.attempt("gpt2", "--output-dir out", probe=probe).refused("all nodes share")
+    lab.attempt("gpt2", "--output-dir out", probe=probe, fresh=True).refused("all nodes share")
 
 
-def _run_examples(*words, **settings):
+def _run_examples(*words, cwd=None, **settings):
     path = f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"
-    return command(ROOT / "run_examples.sh", *words, env={"PATH": path, **settings})
+    return command(ROOT / "run_examples.sh", *words, env={"PATH": path, **settings}, cwd=cwd)
 
 
 def test_the_smoke_run():
@@ -123,8 +127,17 @@ def test_the_demo_ends_with_its_table_or_fails(lab, tmp_path):
     flags = ["bert", "--model", lab.folder / "bert", "--lr", 0.01, "--output-dir", tmp_path]
     name, before, after, *_ = succeeds(_run_examples(*flags)).splitlines()[-1].split()
     assert name == "bert" and float(after) < float(before)
+    assert {"model", "metrics.jsonl", "checkpoints"} <= set(os.listdir(tmp_path))
     refused = _run_examples(*flags)
     assert "FAILED" in refused.communicate()[0].splitlines()[-1] and refused.returncode == 1
+
+
+def test_the_demo_s_own_folder_keeps_no_checkpoints(lab, tmp_path):
+    flags = ["gpt2", "--model", lab.folder / "gpt2", "--max-steps", 1, "--nproc-per-node", 1]
+    output = succeeds(_run_examples(*flags, "--train-data", lab.train_data, cwd=tmp_path))
+    (out,) = (tmp_path / "runs").iterdir()
+    assert (out / "model").is_dir() and not (out / "checkpoints").exists()
+    assert f"in runs/{out.name}" in output
 
 
 def test_the_wheel_holds_one_package_and_its_command_works(lab, tmp_path):
@@ -138,6 +151,8 @@ def test_the_wheel_holds_one_package_and_its_command_works(lab, tmp_path):
     package, about = sorted(site.iterdir())
     assert package.name == "fsdp_examples"
     assert "fsdp-examples = fsdp_examples.launcher:main" in (about / "entry_points.txt").read_text()
+    check = ROOT / "tests" / "public_names.py"
+    names = command("python", check, "fsdp_examples", env={"PYTHONPATH": str(site)})
     words = ["gpt2", "--nproc-per-node", 1, *lab.argv("gpt2", "--max-steps 1", "out", 1)]
     launcher = command(
         "python",
@@ -149,23 +164,25 @@ def test_the_wheel_holds_one_package_and_its_command_works(lab, tmp_path):
     )
     assert "on 1 rank(s)" in succeeds(launcher)
     assert len(losses(tmp_path / "out")) == 1
+    assert int(succeeds(names).split()[-1]) > 130
 
 
 def test_the_tutorial_quotes_the_source():
     text, source = (SOURCE / "README.md").read_text(), GPT2.read_text()
     excerpts = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    source += (SOURCE / "minimal.py").read_text()
     assert len(excerpts) >= 7
-    for excerpt in excerpts:
+    for excerpt in (x for x in excerpts if not x.startswith("# own_loop.py")):
         assert " ".join(excerpt.split()) in " ".join(source.split())
     for script in harness.SCRIPTS.values():
         steps = re.findall(r"# (\d)\. ", (SOURCE / f"{script}.py").read_text())
-        assert steps == re.findall(r"^## (\d)\. ", text, re.MULTILINE)
+        assert steps == re.findall(r"^### (\d)\. ", text, re.MULTILINE)
 
 
 def test_every_flag_is_documented():
     text = (ROOT / "docs" / "flags.md").read_text()
-    source = (SOURCE / "utils" / "options.py").read_text() + (SOURCE / "T5_training.py").read_text()
-    flags = re.findall(r'add\("(--[\w-]+)', source)
+    declared = [flag for flag in fields(SummaryFlags) if flag.metadata]
+    flags = [flag.metadata.get("name", "--" + flag.name.replace("_", "-")) for flag in declared]
     assert len(flags) > 50
     for flag in flags:
         assert re.search(f"`{flag}[ `]", text), flag

@@ -1,8 +1,8 @@
 """Wrapping policies, the Composer convention, and how weights reach the shards."""
 
 import json
+import re
 import shutil
-from argparse import Namespace
 
 import pytest
 import torch
@@ -10,10 +10,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from reference import AUTO, check_parity
-from utils import weights, wrapping
-from utils.activation_checkpointing import prepare_blocks
-from utils.environment import UserError
+from harness import before_each_step
+from reference import AUTO, check_parity, local
+from utils import wrapping
+from utils.activation_checkpointing import checkpoint_activations
+from utils.errors import UserError
+from utils.initialization import materializer
 
 
 class Block(nn.Sequential):
@@ -58,14 +60,12 @@ def test_the_composer_convention():
     net.activation_checkpointing_fn = lambda module: module is net.blocks[1]
     net.param_init_fn = lambda module: [w.fill_(0.5) for w in module.parameters(recurse=False)]
     net.blocks[0]._fsdp_wrap, net.blocks[0][1]._fsdp_wrap = False, True
-    args = Namespace(wrap="block", max_wrap_depth=None, compile=False, device=torch.device("cpu"))
-    args.activation_checkpointing, args.activation_offload, args.cpu_offload = 1, False, False
-    assert _names(net, wrapping.choose_units(net, nn.GRU, args)) == ["blocks.0.1", "blocks.1"]
-    weights.materializer(net, 0)(net)
+    assert _names(net, wrapping.select_units(net, nn.GRU)) == ["blocks.0.1", "blocks.1"]
+    materializer(net, 0)(net)
     assert all((weight == 0.5).all() for weight in net.parameters())
     assert net.head.weight is net.embedding.weight
 
-    prepare_blocks(net, nn.GRU, args)
+    checkpoint_activations(net, nn.GRU)
     calls = []
     for number, block in enumerate(net.blocks):
         block[0].register_forward_hook(lambda *_, number=number: calls.append(number))
@@ -77,7 +77,7 @@ def test_a_weight_that_nothing_initializes_is_refused():
     module = nn.Module()
     module.gain = nn.Parameter(torch.empty(3, device="meta"))
     with pytest.raises(UserError, match="nothing initializes gain"):
-        weights.materializer(module, 0)(module)
+        materializer(module, 0)(module)
 
 
 def test_fresh_weights_are_drawn_as_the_config_asks(lab, family):
@@ -86,7 +86,7 @@ def test_fresh_weights_are_drawn_as_the_config_asks(lab, family):
     stock = AUTO[family].from_config(config)
     with torch.device("meta"):
         ours = AUTO[family].from_config(config)
-    weights.materializer(ours, 0)(ours)
+    materializer(ours, 0)(ours)
     torch.testing.assert_close(dict(ours.named_buffers()), dict(stock.named_buffers()))
     for (name, got), wanted in zip(ours.named_parameters(), stock.parameters(), strict=True):
         noise = 6 * wanted.std().item() / wanted.numel() ** 0.5
@@ -154,15 +154,38 @@ def test_a_bf16_file_gives_fp32_master_weights(lab):
     assert AUTO["bert"].from_pretrained(out / "model").dtype == torch.float32
 
 
-@pytest.mark.parametrize(("tied", "count"), [(False, "145,009,152"), (True, "106,375,680")])
-@pytest.mark.parametrize("version", [1, 2])
-def test_parameter_counts(lab, tied, count, version):
-    folder = lab.new_path()
+def _count_and_leave(_):
+    def leave(state):
+        print(f"holds {sum(local(weight).numel() for weight in state.model.parameters())}.")
+        raise SystemExit
+
+    before_each_step(leave)
+
+
+@pytest.mark.parametrize(
+    ("tied", "count", "flags", "copies"),
+    [
+        (False, 145_009_152, "--sharding hybrid --shard-size 2", 2),
+        (True, 106_375_680, "--fsdp-version 1", 1),
+    ],
+)
+def test_parameter_counts_are_those_that_ranks_hold(lab, tied, count, flags, copies):
+    folder = shutil.copytree(lab.folder / "gpt2", lab.new_path())
     sizes = {"vocab_size": 50304, "n_positions": 2048, "n_inner": 2048}
     transformers.GPT2Config(**sizes, tie_word_embeddings=tied).save_pretrained(folder)
-    for sharding in ["none", "full", "hybrid --shard-size 2"]:
-        flags = f"--model {folder} --dry-run 4 --sharding {sharding} --fsdp-version {version}"
-        assert f"{count} total, {count} trainable" in lab.run("gpt2", flags, ranks=1).output
+    flags += f" --model {folder} --from-scratch"
+    run = lab.run("gpt2", flags, ranks=2 * copies, probe=_count_and_leave, fresh=True)
+    assert f"{count:,} total, {count:,} trainable" in run.output
+    assert sum(map(int, re.findall(r"holds (\d+)", run.output))) == copies * count
+
+
+def test_the_depth_limit_leaves_deeper_modules_to_the_unit_around_them(lab):
+    flags = "--dry-run 2 --wrap size --min-params 700"
+    free, limited = (
+        lab.run("gpt2", flags + x, ranks=1).output for x in ("", " --max-wrap-depth 4")
+    )
+    assert "h.*.mlp.c_fc" in free
+    assert "h.*.mlp (" in limited and "c_fc" not in limited
 
 
 def test_a_dry_run_of_t5_11b_needs_only_its_config(lab):

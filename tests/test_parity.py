@@ -24,7 +24,12 @@ OPTIONS = {
     "family": ["t5", "bert", "gpt2"],
     "version": ["--fsdp-version 2", "--fsdp-version 1"],
     "sharding": [f"--sharding {x}" for x in ["full", "grad-op", "hybrid --shard-size 2", "none"]],
-    "wrap": ["", "--wrap root", "--wrap size --min-params 700", "--max-wrap-depth 4"],
+    "wrap": [
+        "",
+        "--wrap root",
+        "--wrap size --min-params 700",
+        "--wrap size --min-params 400 --max-wrap-depth 4",
+    ],
     "recompute": ["", "--activation-checkpointing", "--activation-checkpointing 2"],
     "activation_offload": ["", "--activation-offload"],
     "offload": ["", "--cpu-offload"],

@@ -9,10 +9,10 @@ import torch
 import transformers
 from rouge_score.rouge_scorer import RougeScorer
 
-from harness import read_log
+from harness import before, before_each_step, patch, read_log
 from reference import AUTO
-from utils import batching
-from utils.generation import generate
+from utils.data import batching
+from utils.models.generation import generate
 
 LAYOUTS = [
     (1, ""),
@@ -58,15 +58,9 @@ def test_rouge_scores_what_a_plain_process_generates(lab, ranks, layout):
 
 
 def _generate_between_steps(script):
-    train_step, batches, made = script.train_step, script.Batches, []
-    script.Batches = lambda *x, **y: made.append(batches(*x, **y)) or made[-1]
-
-    def step(state, *rest):
-        metrics = train_step(state, *rest)
-        generate(state.model, made[1], 3)
-        return metrics
-
-    script.train_step = step
+    batches, made = script.Batches, []
+    patch.setattr(script, "Batches", lambda *x: made.append(batches(*x)) or made[-1])
+    before_each_step(lambda state: state.step and generate(state.model, made[1], 3))
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -91,8 +85,8 @@ def test_perplexity_is_that_of_consecutive_blocks(lab, ranks, layout):
 
 
 def _examples(_):
-    seen, collate = [], batching.collate
-    batching.collate = lambda examples, *rest: seen.extend(examples) or collate(examples, *rest)
+    seen = []
+    before(batching, "collate", lambda examples, *_: seen.extend(examples))
     return seen
 
 

@@ -3,8 +3,12 @@
 import itertools
 import json
 import math
+import re
 import sys
 from argparse import Namespace
+from dataclasses import FrozenInstanceError
+
+from utils.run import Flags, cpu, read_flags
 
 import numpy as np
 import pytest
@@ -13,17 +17,18 @@ import transformers
 from datasets import Dataset
 from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
+from utils.steps import train_step
 
 import BERT_training
 import GPT2_training
 import T5_training
-from harness import Ranks, losses, on_ranks, read_log
+from harness import Ranks, before, losses, on_ranks, patch, read_log
 from reference import AUTO, joined, local, stock_loss, watch
-from utils import environment, kernels
-from utils.batching import IGNORE, Batches, collate
-from utils.loss import _project
-from utils.optimization import Schedule
-from utils.steps import TrainState, train_step
+from utils import ranks
+from utils.checkpoint import TrainState
+from utils.data import progress
+from utils.data.batching import IGNORE, Batches, collate
+from utils.models import kernels
 
 CPU = torch.device("cpu")
 STEP_ARGS = Namespace(
@@ -39,7 +44,7 @@ def _masked(targets):
 def _step_with(folder, splits):
     """Each split gives each rank its micro-batches, as lists of target counts."""
     model = AUTO["bert"].from_pretrained(folder)
-    fully_shard(model, mesh=environment.make_mesh(CPU, 2))
+    fully_shard(model, mesh=ranks.make_mesh(CPU, 2))
     optimizer, found = torch.optim.SGD(model.parameters(), lr=0), []
     optimizer.register_step_pre_hook(
         lambda *_: found.append(
@@ -110,7 +115,7 @@ def test_the_end_token_is_a_target_though_it_equals_the_padding():
 
 def test_the_sliced_projection_is_a_linear_layer():
     operands = torch.randn(3, 5), torch.randn(5000, 5), torch.randn(5000)
-    torch.testing.assert_close(_project(*operands), torch.nn.functional.linear(*operands))
+    torch.testing.assert_close(cpu._sliced_linear(*operands), torch.nn.functional.linear(*operands))
 
 
 class _Operations(TorchDispatchMode):
@@ -136,9 +141,9 @@ def test_a_micro_batch_reads_no_value_back_and_never_holds_all_logits(lab, famil
 
 
 def test_cpu_attention_with_dropout_equals_the_stock_one(lab, family, monkeypatch):
-    monkeypatch.setattr(kernels, "_dropout", lambda values, rate: values)
+    monkeypatch.setattr(cpu, "_dropout", lambda values, rate: values)
     model, loss = _open(lab, f"{family}-dropout")
-    kernels.use_fast_kernels(model, CPU)
+    cpu.tune_kernels(model, CPU)
     batch = collate([_example(family, 9), _example(family, 20)], [0, 1], CPU, 64)
     found = []
     for training in (True, False):
@@ -150,7 +155,7 @@ def test_cpu_attention_with_dropout_equals_the_stock_one(lab, family, monkeypatc
 
 def test_cpu_dropout_has_the_right_rate_and_mean():
     torch.manual_seed(0)
-    values = kernels._dropout(torch.ones(250_001, 4), 0.1)
+    values = cpu._dropout(torch.ones(250_001, 4), 0.1)
     assert (values == 0).float().mean(0).tolist() == pytest.approx([0.1] * 4, abs=0.003)
     assert values.mean().item() == pytest.approx(1, abs=0.002)
     assert torch.corrcoef(values.T).triu(1).abs().max() < 0.01
@@ -181,13 +186,12 @@ def test_masking_follows_the_rule_and_spares_special_tokens():
 
 def _epochs(seed, train):
     lengths = np.random.default_rng(0).integers(1, 99, 203).tolist()
-    args = Namespace(seed=seed, batch_size=3, test_batch_size=8, global_batch_size=8)
-    args.device, args.max_length = CPU, 9
+    sizes = (3, 8, seed) if train else (8,)
 
     def draw(_, random):
         return {"input_ids": [int(random.integers(2**30))], "labels": [0]}
 
-    batches = Batches(Dataset.from_dict({"length": lengths}), draw, args, train)
+    batches = Batches(draw, CPU, 9, Dataset.from_dict({"length": lengths}), *sizes)
     epochs = [
         [b for step in range(first, first + 26) for b in batches.at(step)] for first in (1, 27)
     ]
@@ -223,16 +227,9 @@ def test_schedules_and_limits(lab, flags, factors):
     assert [entry["lr"] for entry in log] == pytest.approx([0.01 * x for x in factors])
 
 
-def test_the_last_step_is_left_to_the_end():
-    schedule = Schedule(Namespace(max_steps=6, epochs=None, eval_only=False), 2)
-    assert [step for step in range(1, 7) if schedule.due(step, 2)] == [2, 4]
-
-
 def _forward_sizes(script):
-    sizes, summed_loss = [], script.summed_loss
-    script.summed_loss = lambda model, batch: (
-        sizes.append(len(batch.rows)) or summed_loss(model, batch)
-    )
+    sizes = []
+    before(script, "summed_loss", lambda _, batch: sizes.append(len(batch.rows)))
     return sizes
 
 
@@ -263,11 +260,11 @@ def test_what_a_run_writes(lab, family):
     model, found = AUTO[family].from_pretrained(run.out / "model", output_loading_info=True)
     assert not any(found.values())
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
-    before, after = (
+    was, after = (
         json.loads((folder / "config.json").read_text())
         for folder in (lab.folder / family, run.out / "model")
     )
-    assert before == after
+    assert was == after
     live = lab.run(family, "--max-steps 4 --lr-schedule constant", probe=watch).results
     exported = {name: local(weight) for name, weight in model.named_parameters()}
     torch.testing.assert_close(exported, joined(live, 3, "weights"), rtol=0, atol=0)
@@ -281,7 +278,7 @@ def test_the_switches_for_validation_and_memory(lab):
 
 def _say_in_ascii():
     sys.stdout.reconfigure(encoding="ascii", errors="strict")
-    environment.say("café")
+    ranks.say("café")
 
 
 def test_an_ascii_terminal_does_not_stop_a_run():
@@ -303,3 +300,47 @@ def test_profile_and_tensorboard(lab):
     curves = EventAccumulator(str(out / "tensorboard")).Reload()
     assert [point.value for point in curves.Scalars("train/loss")] == pytest.approx(losses(out))
     assert [point.step for point in curves.Scalars("eval/perplexity")] == [5]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 1e-9])
+def test_our_attention_is_right_with_left_padding_and_with_a_cache(lab, dropout):
+    """Gradients are on. The least dropout leads to the CPU's own attention."""
+    stock = AUTO["gpt2"].from_pretrained(lab.folder / "gpt2")
+    ours = _open(lab, "gpt2", attn_pdrop=dropout)[0].train()
+    cpu.tune_kernels(ours, CPU)
+    ids = torch.arange(5, 21).view(2, 8)
+    mask = torch.arange(8) >= torch.tensor([[0], [3]])
+    got, wanted = (model(ids, attention_mask=mask).logits[mask] for model in (ours, stock))
+    torch.testing.assert_close(got, wanted)
+    for split in (5, 7):
+        cache = ours(ids[:, :split], use_cache=True).past_key_values
+        got = ours(ids[:, split:], past_key_values=cache).logits
+        torch.testing.assert_close(got, stock(ids).logits[:, split:])
+
+
+def test_a_log_gets_plain_lines_of_progress(lab):
+    output = lab.run("gpt2", "--max-steps 3", probe=_a_line_each_step).output
+    assert re.findall(r"^step (\d)/3 \[.*loss \d", output, re.MULTILINE) == ["1", "2", "3"]
+    assert "\r" not in output
+    output = lab.run("gpt2", "--max-steps 3").output
+    assert re.findall(r"^step (\d)/3", output, re.MULTILINE) == ["3"]
+
+
+def _a_line_each_step(_):
+    patch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+
+
+def _flags_of_a_run():
+    args = read_flags(Flags, ["--model", "."], None)
+    with pytest.raises(FrozenInstanceError):
+        args.seed = 2
+    return args.max_length, args.global_batch_size, args.grad_norm_type
+
+
+def _in_the_folder(folder, function):
+    patch.chdir(folder)
+    return function()
+
+
+def test_the_flags_are_settled_and_then_fixed(lab):
+    assert on_ranks(2, _in_the_folder, lab.folder / "gpt2", _flags_of_a_run)[0] == (512, 8, 2.0)

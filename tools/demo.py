@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -52,7 +53,12 @@ def main() -> None:
         print(f"\n=== {example} ===", flush=True)
         words = [example, *_BRIEF[example].split(), *defaults, "--output-dir", str(out), *flags]
         failed = subprocess.run([sys.executable, launcher.__file__, *words]).returncode
+        # A checkpoint is three times the model, and of use only to a run that will go on.
+        if not (failed or args.output_dir or given & {"--save-every", "--checkpoint-format"}):
+            shutil.rmtree(out / "checkpoints", ignore_errors=True)
         rows[example] = None if failed else _summary(out)
+    if any(rows.values()) and folder.exists():
+        print(f"\nThe trained models and their logs are in {folder}")
     print(
         f"\n{'example':8}{'loss before':>13}{'loss after':>13}{'tokens/s':>13}{'peak memory':>13}"
     )

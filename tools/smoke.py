@@ -12,12 +12,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from utils.run import launch
+
 import torch
 import transformers
 
 import launcher
 from make_tiny_model import make_tiny_model
-from utils.environment import launch
 
 _COMMON = "--max-steps 20 --max-length 64 --lr 0.01 --test-batch-size 64 --eval-first"
 _GPU_CASES = {

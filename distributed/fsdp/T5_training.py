@@ -7,23 +7,33 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from utils.run import (
+    Metrics,
+    Run,
+    SummaryFlags,
+    describe_plan,
+    evaluate,
+    identify,
+    launch,
+    read_flags,
+)
+from utils.run.summaries import score_summaries
+
 import numpy as np
 import torch
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import fully_shard
 from transformers.models.t5.modeling_t5 import T5Block, T5ForConditionalGeneration
 
-from utils import data, environment, fsdp1, options, plan, resuming, weights, wrapping
-from utils.activation_checkpointing import prepare_blocks
-from utils.batching import Batch, Batches, Example
-from utils.generation import score_summaries
-from utils.gloo import use_direct_exchange
-from utils.loss import Loss, summed_cross_entropy
-from utils.optimization import Schedule, decay_groups
+from utils import data, fsdp1, models
+from utils.activation_checkpointing import checkpoint_activations
+from utils.checkpoint import TrainState
+from utils.data import Batch, Batches, Document, Example
+from utils.gradients import accumulate, clip_gradients, count_targets, decay_groups
+from utils.initialization import materializer
+from utils.loss import Loss
+from utils.ranks import make_mesh, say
 from utils.rate_limiter import limit_inflight_gathers
-from utils.records import Document
-from utils.reporting import Reporter
-from utils.saving import Checkpoints
-from utils.steps import Metrics, TrainState, evaluate, train_step
+from utils.wrapping import select_units
 
 
 def tokenize(
@@ -57,95 +67,92 @@ def make_example(row: dict[str, Any], _: np.random.Generator, start: int) -> Exa
 
 
 def summed_loss(model: Any, batch: Batch) -> Loss:
-    return summed_cross_entropy(
-        model,
-        batch,
-        input_ids=batch.input_ids,
-        attention_mask=batch.attention_mask,
-        decoder_input_ids=batch.decoder_input_ids,
-        use_cache=False,
-    )
+    inputs = dict(input_ids=batch.input_ids, attention_mask=batch.attention_mask)
+    decoder = dict(decoder_input_ids=batch.decoder_input_ids, use_cache=False)
+    return models.summed_cross_entropy(model, batch, **inputs, **decoder)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     # 1. Read the flags, and find the checkpoint to go on from, if any.
-    parser = options.shared_parser(__doc__, model="google-t5/t5-small", lr=3e-4)
-    add, count = parser.add_argument_group("summarization").add_argument, options.at_least
-    add("--summary-column", help="the column of the summary (summary, or a well-known name)")
-    add("--prefix", default="summarize: ", help="put before each text (%(default)r)")
-    add("--max-target-length", type=count(2), default=150, help="tokens in a summary (150)")
-    add("--rouge-examples", type=count(0), default=8, help="summaries to score at the end (8)")
-    args = options.parse(parser, argv)
-    resume_from = resuming.find_checkpoint(args)
+    args = read_flags(SummaryFlags, argv, __doc__, model="google-t5/t5-small", lr=3e-4)
 
     # 2. Open the model without holding its weights, and choose its units.
-    model = weights.open_model(T5ForConditionalGeneration, args)
-    units = wrapping.choose_units(model, T5Block, args)
-    environment.say(plan.describe(model, units, args))
+    empty = args.from_scratch or bool(args.dry_run)
+    model = models.open_model(T5ForConditionalGeneration, args.model, args.seed, empty)
+    units = select_units(model, T5Block, args.wrap, args.min_params, args.max_wrap_depth)
+    say(describe_plan(model, units, args))
     if args.dry_run:
         return
-    if args.precision.compute == torch.float16:
-        environment.say("warning: pretrained T5 models overflow in fp16. Prefer --precision bf16.")
 
     # 3. Tokenize the data once, and batch it by seed and step.
-    tokenizer = weights.open_tokenizer(args.model, model.config.vocab_size)
-    limits = {"max_input": args.max_length, "max_target": args.max_target_length}
-    splits = data.load(args, tokenizer, tokenize, prefix=args.prefix, **limits)
+    tokenizer = models.open_tokenizer(args.model, model.config.vocab_size)
+    lengths = {"max_input": args.max_length, "max_target": args.max_target_length}
+    splits = data.load_splits(args.sources, tokenizer, tokenize, prefix=args.prefix, **lengths)
     example = partial(make_example, start=model.config.decoder_start_token_id)
-    train = Batches(splits.train, example, args, train=True)
-    validation = Batches(splits.validation, example, args, train=False)
-    run = resuming.describe_run(args, model, splits.digest)
+    batches_of = partial(Batches, example, args.device, args.max_length)
+    train = batches_of(splits.train, args.batch_size, args.global_batch_size, args.seed)
+    validation = batches_of(splits.validation, args.test_batch_size)
+    identity = identify(model, splits.digest, args.max_length, args.seed, args.global_batch_size)
 
     # 4. Shard each unit, then the root, which keeps tied weights together.
-    materialize = weights.materializer(model, args.seed)
-    prepare_blocks(model, T5Block, args)
-    mesh = environment.make_mesh(args.device, args.shard_size)
+    materialize = materializer(model, args.seed)
+    if args.compile:
+        models.compile_blocks(model, T5Block)
+    if every := args.activation_checkpointing:
+        checkpoint_activations(model, T5Block, every, args.activation_offload)
+    mesh, reshard = make_mesh(args.device, args.shard_size), args.sharding != "grad-op"
+    how: Any = dict(mesh=mesh, mp_policy=args.precision.policy(), offload_policy=args.offload)
     if args.fsdp_version == 1:
-        model = fsdp1.shard(model, units, materialize, mesh, args)
+        limits = args.backward_prefetch, args.max_inflight_gathers > 0
+        model = fsdp1.wrap(model, units, materialize, reshard, *limits, **how)
     else:
-        offload = (
-            CPUOffloadPolicy(args.device.type == "cuda") if args.cpu_offload else OffloadPolicy()
-        )
-        settings = dict(mesh=mesh, mp_policy=args.precision.policy(), offload_policy=offload)
         for unit in units:
             materialize(unit)
-            fully_shard(unit, reshard_after_forward=args.sharding != "grad-op", **settings)
+            fully_shard(unit, reshard_after_forward=reshard, **how)
         materialize(model)
-        fully_shard(model, reshard_after_forward=False, **settings)
+        fully_shard(model, reshard_after_forward=False, **how)
         limit_inflight_gathers(model, units, args.max_inflight_gathers)
-        use_direct_exchange(model, args.device)
 
-    # 5. Build the optimizer on the shards, and load the checkpoint into both.
+    # 5. Build the optimizer on the shards. Run loads the checkpoint into both.
     optimizer = torch.optim.AdamW(decay_groups(model, args.weight_decay), lr=args.lr, fused=True)
-    schedule = Schedule(args, train.steps_per_epoch)
     state = TrainState(model, optimizer, args.precision.scaler())
-    checkpoints = Checkpoints(state, tokenizer, run, resume_from, args)
 
     def validate(summaries: int = 0) -> Metrics:
         metrics = evaluate(state, validation, summed_loss)
-        if summaries:
-            first = splits.validation.take(min(summaries, len(splits.validation)))
-            batches = Batches(first, example, args, train=False)
-            metrics |= score_summaries(model, tokenizer, batches, args)
+        if count := min(summaries, len(splits.validation)):
+            first = batches_of(splits.validation.take(count), args.test_batch_size)
+            limit = args.max_target_length
+            metrics |= score_summaries(model, tokenizer, first, limit, args.output_dir)
         return metrics
 
-    # 6. Train. Every rank makes every one of these calls.
-    with checkpoints, Reporter(args, state.step, schedule.last_step) as report:
-        if args.eval_first and state.step == 0 < schedule.last_step:
-            report(validate())
-        for step in range(state.step + 1, schedule.last_step + 1):
-            report(train_step(state, train.at(step), summed_loss, schedule.lr(step), args))
-            if schedule.evaluation_due(step):
-                report(validate())
-            if schedule.due(step, args.save_every):
-                checkpoints.save(report.validation_loss(step))
-            checkpoints.stop_if_asked()
+    with Run(args, state, tokenizer, identity, train.steps_per_epoch) as run:
+        # 6. Train. Every rank makes every one of these calls.
+        if run.evaluation_due():
+            run.report(validate())
+        for step in range(state.step + 1, run.last_step + 1):
+            run.start_step(step)  # Sets the learning rate, and seeds dropout.
+            batches, losses = train.at(step), []
+            targets = count_targets(sum(len(batch.targets) for batch in batches), args.device)
+            for batch in accumulate(model, batches, keep_gathered=not reshard):
+                loss = summed_loss(model, batch).total / targets  # Every target weighs the same.
+                (loss * args.ranks * state.loss_scale).backward()  # FSDP averages ranks: undo that.
+                losses.append(loss.detach())
+            norm = clip_gradients(model, args.max_grad_norm, args.grad_norm_type, state.loss_scale)
+            if not state.scaler or state.scaler.accepts(norm):  # fp16 can overflow.
+                optimizer.step()
+            optimizer.zero_grad()
+            train.prepare(step + 1)  # While the GPU is still busy.
+            run.end_step(batches, losses, norm)
+            if run.save_due():
+                run.save()
+            if run.evaluation_due():
+                run.report(validate())
 
-        # 7. Evaluate, save, and export for from_pretrained.
+        # 7. Save and export, and only then evaluate, which can fail.
+        run.export()
         if args.run_validation:
-            report(validate(args.rouge_examples))
-        checkpoints.finish(report.validation_loss(state.step))
+            run.report(validate(args.rouge_examples))
 
 
 if __name__ == "__main__":
-    environment.launch(main)
+    launch(main)

@@ -7,16 +7,21 @@ import tempfile
 import warnings
 from pathlib import Path
 
+from utils.run.manifest import find_damage, publish, read_manifest
+
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from torch.distributed.checkpoint import CheckpointException
 
 from utils.checkpoint import read_weights
-from utils.environment import UserError
-from utils.manifest import find_damage, publish, read_manifest
+from utils.errors import UserError
 
 
 def export_checkpoint(checkpoint: Path, folder: Path) -> None:
-    if damage := find_damage(checkpoint):
+    # A run's checkpoint has a manifest and a config. One from save_sharded or save_full has none.
+    bare = not any((checkpoint / name).exists() for name in ("manifest.json", "config.json"))
+    bare = bare and any((checkpoint / name).exists() for name in (".metadata", "state.safetensors"))
+    if damage := None if bare else find_damage(checkpoint):
         raise UserError(f"cannot export {checkpoint}: {damage}. Name a sound step-* folder.")
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty. Name a new folder.")
@@ -24,11 +29,13 @@ def export_checkpoint(checkpoint: Path, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch, "model")
         draft.mkdir()
-        for name in (read_manifest(checkpoint) or {})["files"]:
+        for name in (read_manifest(checkpoint) or {}).get("files", []):
             if not name.endswith((".distcp", ".metadata", ".safetensors")):
                 shutil.copyfile(checkpoint / name, draft / name)
         save_file(read_weights(checkpoint), draft / "model.safetensors", {"format": "pt"})
         publish(draft, folder.resolve())
+    if bare:
+        print(f"{checkpoint} has no config or checksums, so {folder} holds only the weights.")
 
 
 if __name__ == "__main__":
@@ -38,5 +45,5 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", message="torch.distributed is disabled")
     try:
         export_checkpoint(**vars(parser.parse_args()))
-    except (UserError, OSError, SafetensorError) as error:
+    except (UserError, OSError, SafetensorError, CheckpointException) as error:
         sys.exit(f"error: {error}")

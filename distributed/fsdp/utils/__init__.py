@@ -1,1 +1,10 @@
-"""The mechanics that the training scripts share: the parts that fail silently when wrong."""
+"""FSDP in pieces. Each file here needs only torch and safetensors, and works on any `nn.Module`.
+
+The folders serve the training scripts: `data` makes batches, `models` is Hugging Face's side,
+and `run` has the flags, the output folder and the reports.
+"""
+
+from importlib.util import find_spec
+
+if find_spec(f"{__name__}._released"):  # Earlier releases' names. A copy can do without them.
+    from . import _released

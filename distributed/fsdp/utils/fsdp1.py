@@ -1,55 +1,64 @@
 """All that differs under FSDP1, the FullyShardedDataParallel wrapper class."""
 
-from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+import torch
 from torch import nn
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy
+from torch.distributed.fsdp import BackwardPrefetch, ShardingStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 _PREFETCH = {"pre": BackwardPrefetch.BACKWARD_PRE, "post": BackwardPrefetch.BACKWARD_POST}
 
 
-def shard(
+def wrap(
     model: nn.Module,
     units: list[nn.Module],
-    materialize: Callable[[nn.Module], None],
+    materialize: Callable[[nn.Module], None] = lambda unit: None,
+    reshard_after_forward: bool = True,
+    backward_prefetch: str | None = "pre",
+    limit_all_gathers: bool = True,
+    *,
     mesh: DeviceMesh,
-    args: Namespace,
+    mp_policy: fsdp.MixedPrecisionPolicy | None = None,
+    offload_policy: fsdp.OffloadPolicy | None = None,
 ) -> FSDP:
-    """Wrap each unit, then the root. Use the returned model from here on."""
-    if args.shard_size == 1:
+    """Wrap each unit, then the root, by `fully_shard`'s settings. Use the returned model."""
+    if mesh.shape[-1] == 1:
         # HYBRID_SHARD over groups of one would stop synchronizing the replicas.
-        strategy, mesh = ShardingStrategy.NO_SHARD, mesh["replicate"] if mesh.ndim == 2 else mesh
+        strategy = ShardingStrategy.NO_SHARD
+        mesh = DeviceMesh.from_group(mesh.get_group(0), mesh.device_type)
     elif mesh.ndim == 2:
         strategy = ShardingStrategy.HYBRID_SHARD
-    elif args.sharding == "grad-op":
-        strategy = ShardingStrategy.SHARD_GRAD_OP
-    else:
+    elif reshard_after_forward:
         strategy = ShardingStrategy.FULL_SHARD
+    else:
+        strategy = ShardingStrategy.SHARD_GRAD_OP
+    types = mp_policy or fsdp.MixedPrecisionPolicy()
+    gpu = mesh.device_type == "cuda"
 
-    def wrap(unit: nn.Module) -> FSDP:
+    def wrapped(unit: nn.Module) -> FSDP:
         materialize(unit)
         return FSDP(
             unit,
             device_mesh=mesh,
-            device_id=args.device,
+            device_id=torch.cuda.current_device() if gpu else torch.device(mesh.device_type),
             sharding_strategy=strategy,
-            mixed_precision=MixedPrecision(
-                args.precision.compute, args.precision.reduce, cast_forward_inputs=True
+            mixed_precision=fsdp.MixedPrecision(
+                types.param_dtype, types.reduce_dtype, cast_forward_inputs=True
             ),
-            cpu_offload=CPUOffload(args.cpu_offload),
-            backward_prefetch=_PREFETCH.get(args.backward_prefetch or "pre"),
-            limit_all_gathers=args.max_inflight_gathers > 0,
+            cpu_offload=fsdp.CPUOffload(isinstance(offload_policy, fsdp.CPUOffloadPolicy)),
+            backward_prefetch=_PREFETCH.get(backward_prefetch or "pre"),
+            limit_all_gathers=limit_all_gathers,
             use_orig_params=True,  # Decay groups, frozen weights and compile all need it.
         )
 
     names = {module: name for name, module in model.named_modules()}
     for unit in units:
-        model.set_submodule(names[unit], wrap(unit))
-    return wrap(model)
+        model.set_submodule(names[unit], wrapped(unit))
+    return wrapped(model)
 
 
 def plain_name(name: str) -> str:

@@ -1,11 +1,12 @@
 """Compute and reduction types over fp32 master weights, and loss scaling for fp16."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from .environment import UserError
+from .errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -53,6 +54,11 @@ class LossScaler:
 
     scale: float = 2.0**16
     good_steps: int = 0
+
+    def accepts(self, norm: torch.Tensor) -> bool:
+        """Whether to take this step: not after an overflow. Adjusts the scale for the next."""
+        self.update(finite := math.isfinite(norm.item()))
+        return finite
 
     def update(self, finite: bool) -> None:
         self.good_steps = self.good_steps + 1 if finite else 0

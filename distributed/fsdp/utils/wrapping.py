@@ -1,13 +1,12 @@
 """Choose the modules that become FSDP units: gathered, used and freed as one."""
 
-from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from torch import nn
 
-from .environment import UserError
+from .errors import UserError
 
 
 class Candidate(NamedTuple):
@@ -60,25 +59,20 @@ def find_units(model: nn.Module, policy: Policy) -> list[nn.Module]:
     uses = _count_uses(model)
     units: list[nn.Module] = []
     taken: set[nn.Parameter] = set()
-
-    def visit(name: str, module: nn.Module) -> None:
-        for child_name, child in module.named_children():
-            visit(f"{name}.{child_name}".lstrip("."), child)
+    for name, module in _inner_first(model):
         inside = _count_uses(module)
         size = sum(weight.numel() for weight in inside if weight not in taken)
         # FSDP gathers when a unit is called, and a container such as ModuleList never is.
         called = type(module).forward is not nn.Module.forward
         whole = all(count == uses[weight] for weight, count in inside.items())
-        if module is model or not (size and called and whole):
-            return
+        if not (size and called and whole):
+            continue
         verdict = getattr(module, "_fsdp_wrap", policy(Candidate(name, module, size)))
         if verdict and isinstance(verdict, dict):
             raise UserError(f"{name} asks for FSDP settings of its own. Return True or False.")
         if verdict:
             units.append(module)
             taken.update(inside)
-
-    visit("", model)
     if not units:
         raise UserError(
             "the wrapping policy matches no module that can be a unit. Check the block class, "
@@ -87,20 +81,31 @@ def find_units(model: nn.Module, policy: Policy) -> list[nn.Module]:
     return units
 
 
+def select_units(
+    model: nn.Module,
+    block: type | tuple[type, ...],
+    wrap: str = "block",
+    min_params: int | None = None,
+    max_depth: int | None = None,
+) -> list[nn.Module]:
+    """The usual choices, by name: each `block`, each module of a `size`, or only the `root`.
+
+    Composer's `fsdp_wrap_fn` on the model stands in for `block`.
+    """
+    if wrap == "root":
+        return []
+    if wrap == "size":
+        policy = by_size(min_params or 1_000_000)
+    else:
+        policy = by_function(getattr(model, "fsdp_wrap_fn", lambda m: isinstance(m, block)))
+    return find_units(model, all_of(policy, by_depth(max_depth)) if max_depth else policy)
+
+
+def _inner_first(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        yield from _inner_first(child, f"{prefix}{name}.")
+        yield prefix + name, child
+
+
 def _count_uses(module: nn.Module) -> Counter[nn.Parameter]:
     return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
-
-
-def choose_units(model: nn.Module, block: type[nn.Module], args: Namespace) -> list[nn.Module]:
-    """The units that the flags ask for. Composer's `fsdp_wrap_fn` stands in for `block`."""
-    if args.wrap == "root":
-        return []
-    if args.wrap == "size":
-        policy = by_size(args.min_params or 1_000_000)
-    elif function := getattr(model, "fsdp_wrap_fn", None):
-        policy = by_function(function)
-    else:
-        policy = by_class(block)
-    if args.max_wrap_depth:
-        policy = all_of(policy, by_depth(args.max_wrap_depth))
-    return find_units(model, policy)

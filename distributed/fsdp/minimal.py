@@ -1,0 +1,105 @@
+"""The whole FSDP recipe in one file: train a causal language model, save, and resume.
+
+torchrun --nproc_per_node=2 minimal.py --train-data book.txt --max-steps 100
+"""
+
+import argparse
+import os
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--train-data", type=Path, help="a UTF-8 text file (Python's help pages)")
+    parser.add_argument("--max-steps", type=int, default=10)
+    parser.add_argument("--output-dir", type=Path, default=Path("runs/minimal"))
+    parser.add_argument("--batch-size", type=int, default=8, help="rows a step, over all ranks")
+    parser.add_argument("--max-length", type=int, default=128)
+    parser.add_argument("--lr", type=float, default=5e-5)
+    args = parser.parse_args()
+
+    # 1. One process a GPU. gloo carries what stays on the CPU, and everything if there is no GPU.
+    gpu = torch.cuda.is_available()
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if gpu else "cpu")
+    if gpu:
+        torch.cuda.set_device(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if gpu else "gloo")
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    if args.batch_size < ranks:  # Each forward pass is a collective, so every rank needs a row.
+        raise SystemExit(f"error: pass a --batch-size of {ranks} or more.")
+
+    # 2. Every rank holds the same tokens.
+    text = args.train_data.read_text("utf-8-sig") if args.train_data else "".join(topics.values())
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids)
+    if len(tokens) < 2:
+        raise SystemExit(f"error: {args.train_data} holds no text to train on.")
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+    positions = getattr(model.config, "max_position_embeddings", args.max_length)
+    windows = tokens.unfold(0, min(args.max_length + 1, positions + 1, len(tokens)), 1)
+
+    # 3. Shard each block, then the root, which takes the rest and so keeps tied weights together.
+    # Weights stay in fp32. A block is gathered in bf16 while it runs, and recomputed in backward.
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, reduce_dtype=torch.float32)
+    mesh = init_device_mesh(device.type, (ranks,))
+    blocks = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    for unit in [*reversed(blocks), model]:
+        fully_shard(unit, mesh=mesh, mp_policy=policy)
+
+    # 4. Sharding replaced the parameters, so the optimizer comes now. Then resume, on any number
+    # of ranks. `.metadata` is written last, so a save that was cut short has none.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
+    saved = args.output_dir.glob("step-*/.metadata")
+    if done := max((int(path.parent.name.removeprefix("step-")) for path in saved), default=0):
+        weights, moments = get_state_dict(model, optimizer)
+        state = {"model": weights, "optimizer": moments["state"]}  # Not its settings: --lr holds.
+        dcp.load(state, checkpoint_id=args.output_dir / f"step-{done}")
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+        if rank == 0:
+            print(f"Resuming {args.output_dir / f'step-{done}'}", flush=True)
+
+    for step in range(done + 1, args.max_steps + 1):
+        # 5. The step alone decides the batch, and the ranks share it out. So neither a resume nor
+        # the number of ranks changes it.
+        torch.manual_seed(step)
+        batch = windows[torch.randint(len(windows), (args.batch_size,))]
+        mine = batch[rank::ranks].to(device)
+        torch.manual_seed(step * ranks + rank)  # Dropout.
+
+        # 6. Divide by the targets of the whole batch: a mean on each rank would weigh them
+        # unequally. FSDP averages gradients over the ranks, so multiply by their number.
+        logits = model(mine[:, :-1], use_cache=False).logits.float()
+        total = F.cross_entropy(logits.flatten(0, 1), mine[:, 1:].flatten(), reduction="sum")
+        loss = total / batch[:, 1:].numel()
+        (loss * ranks).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # The norm over all shards.
+        optimizer.step()
+        optimizer.zero_grad()
+
+        dist.all_reduce(loss := loss.detach())
+        if rank == 0:
+            print(f"step {step} loss {loss.item():.6f}", flush=True)
+
+        # 7. Every rank writes its own shards.
+        if step % 500 == 0 or step == args.max_steps:
+            weights, moments = get_state_dict(model, optimizer)
+            state = {"model": weights, "optimizer": moments["state"]}
+            dcp.save(state, checkpoint_id=args.output_dir / f"step-{step}")
+
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

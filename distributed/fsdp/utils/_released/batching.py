@@ -1,0 +1,19 @@
+from argparse import Namespace
+from collections.abc import Iterator
+
+from datasets import Dataset
+
+from ..data import batching
+from ..data.batching import IGNORE, Batch, Example, MakeExample, collate
+
+
+class Batches(batching.Batches):
+    def __init__(self, dataset: Dataset, make_example: MakeExample, args: Namespace, train: bool):
+        if train:
+            sizes = args.batch_size, args.global_batch_size, args.seed
+        else:
+            sizes = args.test_batch_size, None, None
+        super().__init__(make_example, args.device, args.max_length, dataset, *sizes)
+
+    def at(self, step: int) -> Iterator[Batch]:  # type: ignore[override]
+        return self._make(step)

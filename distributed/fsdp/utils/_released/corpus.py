@@ -1,0 +1,1 @@
+from ..data.corpus import prose, summaries

@@ -1,0 +1,4 @@
+from ..errors import UserError
+from ..initialization import derive_seed
+from ..ranks import gather, host_group, local_rank, local_ranks, make_mesh, say, together
+from ..run.launching import launch, select_device

@@ -1,0 +1,1 @@
+from ..models.flops import peak_flops, training_flops

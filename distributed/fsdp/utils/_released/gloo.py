@@ -1,0 +1,1 @@
+from ..run.cpu import use_direct_exchange

@@ -1,0 +1,10 @@
+import torch
+from torch import nn
+
+from ..models.kernels import ATTENTION, fuse_kernels
+from ..run import cpu
+
+
+def use_fast_kernels(model: nn.Module, device: torch.device) -> None:
+    fuse_kernels(model)
+    cpu.tune_kernels(model, device)

@@ -1,0 +1,1 @@
+from ..models.head import summed_cross_entropy

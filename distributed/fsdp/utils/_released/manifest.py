@@ -1,0 +1,11 @@
+from ..run.manifest import (
+    FORMAT,
+    Manifest,
+    checksum,
+    discard,
+    find_damage,
+    publish,
+    read_manifest,
+    sync,
+    write_manifest,
+)

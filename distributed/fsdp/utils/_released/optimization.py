@@ -1,0 +1,23 @@
+from argparse import Namespace
+
+from ..gradients import decay_groups, global_norm, local_gradients
+from ..run import schedule
+
+
+class Schedule:
+    def __init__(self, args: Namespace, steps_per_epoch: int):
+        self._args, self._steps_per_epoch = args, steps_per_epoch
+        limit = schedule.last_step(steps_per_epoch, args.epochs, args.max_steps)
+        self.last_step = 0 if args.eval_only else limit
+
+    def lr(self, step: int) -> float:
+        shape = self._args.lr_schedule, self._args.warmup_steps, self._args.gamma
+        lengths = self.last_step, self._steps_per_epoch
+        return self._args.lr * schedule.lr_factor(step, *lengths, *shape)
+
+    def due(self, step: int, every: int) -> bool:
+        return every > 0 and step % every == 0 and step < self.last_step
+
+    def evaluation_due(self, step: int) -> bool:
+        for_save = bool(self._args.keep_best) and self.due(step, self._args.save_every)
+        return for_save or self.due(step, self._args.eval_every)

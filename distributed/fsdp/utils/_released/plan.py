@@ -1,0 +1,1 @@
+from ..run.plan import Plan, describe, make_plan

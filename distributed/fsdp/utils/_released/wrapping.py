@@ -1,0 +1,10 @@
+from argparse import Namespace
+
+from torch import nn
+
+from ..wrapping import select_units
+
+
+def choose_units(model: nn.Module, block: type[nn.Module], args: Namespace) -> list[nn.Module]:
+    limits = getattr(args, "min_params", None), getattr(args, "max_wrap_depth", None)
+    return select_units(model, block, args.wrap, *limits)

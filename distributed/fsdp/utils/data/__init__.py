@@ -1,0 +1,5 @@
+"""From users' files to tokens to batches. Nothing here knows of FSDP."""
+
+from .batching import IGNORE, Batch, Batches, Example
+from .records import Document
+from .tokens import Data, Sources, in_groups, load_splits, pack

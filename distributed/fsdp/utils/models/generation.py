@@ -1,0 +1,39 @@
+"""Generate from a sharded model."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+
+from .. import fsdp1
+from ..data.batching import Batch
+from ..gradients import evaluating
+from ..ranks import gather
+
+
+def generate(model: Any, batches: Iterable[Batch], max_new_tokens: int) -> list[list[int]]:
+    """The greedy output for each row of the data set, in its order, on every rank."""
+    # `generate` calls the encoder directly, which would find the root's weights sharded.
+    fsdp2 = isinstance(model, FSDPModule)
+    if fsdp2 and "generate" not in vars(model):
+        register_fsdp_forward_method(model, "generate")
+    outputs: list[tuple[int, list[int]]] = []
+    with evaluating(model):
+        for batch in batches:
+            inputs, mask = batch.input_ids, batch.attention_mask
+            with nullcontext() if fsdp2 else fsdp1.root_gathered(model):
+                ids = model.generate(
+                    input_ids=inputs,
+                    attention_mask=torch.ones_like(inputs) if mask is None else mask.long(),
+                    max_new_tokens=max_new_tokens,
+                    do_sample=False,
+                    num_beams=1,
+                    num_return_sequences=1,
+                    return_dict_in_generate=False,
+                    use_cache=True,
+                    synced_gpus=True,  # A rank that has finished must still join the gathers.
+                )
+            outputs += zip(batch.rows, ids.tolist(), strict=False)  # Filler has no row.
+    return [ids for _, ids in sorted(pair for share in gather(outputs) for pair in share)]

@@ -1,0 +1,63 @@
+"""Arrange the ranks in a mesh, and let them speak and agree on the host."""
+
+import os
+import sys
+from contextlib import AbstractContextManager, suppress
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from .errors import Catch, raise_together
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+@cache
+def make_mesh(device: torch.device, shard_size: int) -> DeviceMesh:
+    """Shard within each group of `shard_size` neighbouring ranks; replicate across groups."""
+    replicas = dist.get_world_size() // shard_size
+    if replicas == 1:
+        return init_device_mesh(device.type, (shard_size,), mesh_dim_names=("shard",))
+    names = ("replicate", "shard")
+    return init_device_mesh(device.type, (replicas, shard_size), mesh_dim_names=names)
+
+
+@cache
+def host_group(purpose: str = "main") -> dist.ProcessGroup:
+    """All ranks, on the CPU, patient enough to wait while one prepares data.
+
+    A group's calls must come in one order, so each thread names its own `purpose`.
+    """
+    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+
+
+def gather(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
+    """Every rank's `value`, on every rank. It never waits for the GPU."""
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, group or host_group())
+    return values
+
+
+def together(
+    message: str = "{}", catch: Catch = OSError, group: dist.ProcessGroup | None = None
+) -> AbstractContextManager[None]:
+    """`raise_together` on the patient group."""
+    return raise_together(message, catch, group or host_group())
+
+
+def say(message: str) -> None:
+    """Print on rank 0. Neither an ASCII terminal nor a closed one stops a run."""
+    if dist.get_rank() == 0:
+        encoding = sys.stdout.encoding or "utf-8"
+        with suppress(OSError):
+            print(message.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -1,0 +1,137 @@
+"""The flags that the scripts share, as a typed record."""
+
+import argparse
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
+
+from ..data import Sources
+from ..mixed_precision import DTYPES, Precision
+
+
+def flag(default: Any, help: str, **options: Any) -> Any:
+    """A field that is a flag, with `add_argument`'s options. `section` starts a part of --help."""
+    switch = {"action": "store_true"} if default is False else {}
+    return field(default=default, metadata={"help": help, **switch, **options})
+
+
+def at_least(low: float, kind: type = int) -> Callable[[str], float]:
+    """An argparse type for a finite number of at least `low`."""
+
+    def number(text: str) -> float:
+        value = kind(text)
+        if not low <= value < math.inf:
+            raise argparse.ArgumentTypeError(f"must be {low} or more, not {text}")
+        return value
+
+    return number
+
+
+_count, _positive, _amount = at_least(0), at_least(1), at_least(0, float)
+_on_off = argparse.BooleanOptionalAction
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Flags:
+    """The types are those after `read_flags`, which settles every default that depends on more."""
+
+    model: str = flag(None, "hub id or folder (%(default)s)", section="model and data")
+    from_scratch: bool = flag(False, "fresh weights: read only config and tokenizer")
+    train_data: str | None = flag(None, "file, folder or hub data set (the built-in corpus)")
+    val_data: str | None = flag(None, "likewise (5%% of the training data, 500 examples at most)")
+    dataset_config: str | None = flag(None, "the config of a hub data set")
+    train_split: str | None = flag(None, "the split of --train-data (train)")
+    val_split: str | None = flag(None, "the split of --val-data (validation)")
+    text_column: str | None = flag(None, "the column of the text (text, or a well-known name)")
+    max_length: int = flag(None, "tokens in an input (512, or the model's limit)", type=at_least(3))
+
+    batch_size: int = flag(4, "examples per rank and forward call (4)", type=_positive,
+        section="training")
+    test_batch_size: int = flag(None, "the same in evaluation (--batch-size)", type=_positive)
+    global_batch_size: int = flag(None, "examples per step (batch size x ranks)", type=_positive)
+    epochs: int | None = flag(None, "passes over the data (1, or what --max-steps takes)",
+        type=_positive)
+    max_steps: int | None = flag(None, "stop after this many optimizer steps", type=_count)
+    seed: int = flag(1, "decides order, masks, dropout, fresh weights (1)", type=_count)
+    lr: float = flag(None, "peak learning rate (%(default)s)", type=_amount)
+    weight_decay: float = flag(0.01, "not on biases and norms (0.01)", type=_amount)
+    warmup_steps: int = flag(0, "steps of linear warm-up (0)", type=_count)
+    lr_schedule: str = flag("cosine", "(cosine)", choices=["cosine", "linear", "constant", "step"])
+    gamma: float = flag(0.7, "the step schedule's factor per epoch (0.7)", type=_amount)
+    max_grad_norm: float = flag(1.0, "clip to this; 0 only logs (1.0)", type=_amount)
+    grad_norm_type: float = flag("2", "(2)", choices=["1", "2", "inf"])
+
+    device: torch.device = flag("auto", "(GPUs, if any)", choices=["auto", "cuda", "cpu"],
+        section="memory and speed")
+    fsdp_version: int = flag(2, "(2)", type=int, choices=[2, 1])
+    sharding: str = flag("full", "(full)", choices=["full", "grad-op", "hybrid", "none"])
+    shard_size: int = flag(None, "ranks in a hybrid shard group (one node)", type=_positive)
+    wrap: str = flag("block", "what a unit is (block)", choices=["block", "size", "root"])
+    min_params: int | None = flag(None, "the smallest unit of --wrap size (1000000)",
+        type=_positive)
+    max_wrap_depth: int | None = flag(None, "no deeper units; transformer.h.0 is at 3",
+        type=_positive)
+    precision: Precision = flag("auto", "the compute type", choices=["auto", *DTYPES])
+    reduce_dtype: str = flag("fp32", "for gradients (fp32)", choices=list(DTYPES))
+    activation_checkpointing: int = flag(0, "recompute every K-th block in the backward pass (1)",
+        type=_count, nargs="?", const=1, metavar="K")
+    activation_offload: bool = flag(False, "recompute, with the blocks' inputs on the host")
+    cpu_offload: bool = flag(False, "keep shards and optimizer on the host")
+    max_inflight_gathers: int = flag(2, "units with full parameters at once; 0 is no limit (2)",
+        type=_count, metavar="N")
+    backward_prefetch: str | None = flag(None, "FSDP1 only (pre)", choices=["pre", "post", "none"])
+    compile: bool = flag(False, "torch.compile each block")
+    dry_run: int | None = flag(None, "print the plan for this many ranks, and exit",
+        type=_positive, nargs="?", const=True, metavar="RANKS")
+
+    output_dir: Path = flag(None, "where the run writes (a new folder under runs/)", type=Path,
+        section="checkpoints")
+    save_every: int = flag(0, "(only at the end)", type=_count, metavar="STEPS")
+    keep_last: int | None = flag(None, "prune all but the newest N", type=_positive, metavar="N")
+    keep_best: int | None = flag(None, "prune all but the newest, and the N of lowest loss (1)",
+        type=_positive, nargs="?", const=1, metavar="N")
+    checkpoint_format: str = flag("sharded", "(sharded)", choices=["sharded", "full"])
+    async_save: bool = flag(False, "write checkpoints while training goes on")
+    resume: Path | None = flag(None, "go on from this run or checkpoint (--output-dir)",
+        nargs="?", const=True, metavar="FOLDER")
+
+    eval_every: int = flag(0, "(only at the end)", type=_count, metavar="STEPS",
+        section="evaluation and reports")
+    eval_first: bool = flag(False, "also evaluate before the first step")
+    eval_only: bool = flag(False, "evaluate --model or --resume, and train nothing")
+    run_validation: bool = flag(True, "evaluate at all", action=_on_off, name="--run_validation")
+    track_memory: bool = flag(True, "log peak memory", action=_on_off, name="--track_memory")
+    tensorboard: bool = flag(False, "also write the metrics as curves")
+    profile: bool = flag(False, "write a trace of rank 0's second to fourth step")
+
+
+    ranks: int = 1  # No flag: those that were launched, or those that --dry-run plans for.
+
+    @property
+    def sources(self) -> Sources:
+        columns = [x for name, x in vars(self).items() if name in ("text_column", "summary_column")]
+        splits = self.dataset_config, self.train_split, self.val_split
+        return Sources(self.train_data, self.val_data, *splits, tuple(columns), self.eval_only)
+
+    @property
+    def offload(self) -> OffloadPolicy:
+        pinned = self.device.type == "cuda"
+        return CPUOffloadPolicy(pinned) if self.cpu_offload else OffloadPolicy()
+
+
+@dataclass(frozen=True)
+class SummaryFlags(Flags):
+    """A script adds flags of its own in this way."""
+
+    summary_column: str | None = flag(None, "its column (summary, or a well-known name)",
+        section="summarization")
+    prefix: str = flag("summarize: ", "put before each text (%(default)r)")
+    max_target_length: int = flag(150, "tokens in a summary (150)", type=at_least(2))
+    rouge_examples: int = flag(8, "summaries to score at the end (8)", type=_count)
+# fmt: on

@@ -1,0 +1,94 @@
+"""Start this rank's process group, and end all ranks with one message."""
+
+import logging
+import os
+import secrets
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+
+import datasets
+import torch
+import torch.distributed as dist
+import transformers
+
+from ..errors import UserError
+from ..ranks import host_group, local_rank, local_ranks, together
+from . import cpu
+
+
+def launch(main: Callable[[], object]) -> None:
+    """Run `main` on this rank: one of torchrun's, or the only one under plain `python`."""
+    cpu.use_huge_pages()
+    # Offloaded gradients and checkpoints are CPU tensors, which NCCL cannot carry.
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    store, rank, size = _meet() if "RANK" in os.environ else (dist.HashStore(), 0, 1)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    _quiet_libraries()
+    group = host_group()
+    status = _exit_status(main)
+    # torchrun kills all ranks once one fails, so none may leave before the message is out.
+    with suppress(RuntimeError):
+        dist.barrier(group, async_op=True).wait(timedelta(minutes=1))
+        dist.destroy_process_group()
+    sys.exit(status)
+
+
+def _exit_status(main: Callable[[], object]) -> str | int | None:
+    try:
+        main()
+    except UserError as error:
+        if local_rank() == 0:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        return 1
+    except SystemExit as stop:
+        return stop.code
+    return 0
+
+
+def _meet() -> tuple[dist.Store, int, int]:
+    """torchrun's store outlives a restart, with the dead ranks' addresses: take a new prefix.
+
+    The restart count would not do as one, since it can differ between nodes.
+    """
+    store, rank, size = next(dist.rendezvous("env://"))
+    if rank == 0:
+        prefix = secrets.token_hex(8)
+        while store.add(prefix, 0) < size - 1:
+            store.multi_set([f"prefix/{other}" for other in range(size)], [prefix] * size)
+            time.sleep(0.01)
+    else:
+        store.delete_key(f"prefix/{rank}")  # Only a live rank 0 can set it again.
+        prefix = store.get(f"prefix/{rank}").decode()
+        store.add(prefix, 1)
+    return dist.PrefixStore(prefix, store), rank, size
+
+
+def _quiet_libraries() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    # FSDP warns of its own internals and deprecations, which a user cannot act on.
+    warnings.filterwarnings("ignore", module=r"torch\.distributed\..*")
+    warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view")
+    if dist.get_rank() != 0:
+        warnings.simplefilter("ignore")
+
+
+def select_device(name: str) -> torch.device:
+    """Turn auto, cuda or cpu into this rank's device."""
+    gpus = torch.cuda.device_count()
+    if name == "cpu" or (name == "auto" and gpus == 0):
+        return torch.device("cpu")
+    with together():
+        if local_ranks() > gpus:
+            raise UserError(
+                f"this node has {gpus} GPU(s) for {local_ranks()} rank(s). Each rank needs "
+                "its own: lower --nproc_per_node, or pass --device cpu."
+            )
+    torch.cuda.set_device(local_rank())
+    return torch.device("cuda", local_rank())

@@ -1,0 +1,21 @@
+"""The learning rate as a function of the step, which leaves no state to save."""
+
+import math
+
+
+def last_step(steps_per_epoch: int, epochs: int | None, max_steps: int | None) -> int:
+    """Whichever limit comes first; with none, one epoch."""
+    limits = [max_steps, epochs and epochs * steps_per_epoch]
+    return min((limit for limit in limits if limit is not None), default=steps_per_epoch)
+
+
+def lr_factor(
+    step: int, last_step: int, steps_per_epoch: int, shape: str, warmup_steps: int, gamma: float
+) -> float:
+    """The share of the peak rate at `step`, counted from 1."""
+    if step <= warmup_steps:
+        return step / warmup_steps
+    if shape == "step":
+        return gamma ** ((step - 1) // steps_per_epoch)
+    progress = (step - 1 - warmup_steps) / (last_step - warmup_steps)
+    return {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}.get(shape, 1)

@@ -1,0 +1,279 @@
+"""The files at the top of utils/, on plain modules and in a loop that is not ours."""
+
+import copy
+import math
+import re
+import shutil
+import sys
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from safetensors.torch import load_model
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from export_checkpoint import export_checkpoint
+from harness import SOURCE, TORCHRUN, attempt_on_ranks, command, on_ranks, succeeds
+from reference import local
+from utils import checkpoint, fsdp1, loss
+from utils.errors import UserError
+from utils.gradients import clip_gradients
+from utils.initialization import materializer
+from utils.ranks import make_mesh
+
+CPU = torch.device("cpu")
+FORMS = ["sharded", "full"]
+
+
+def test_each_piece_imports_only_torch_safetensors_and_the_errors():
+    for path in (SOURCE / "utils").glob("[a-z]*.py"):
+        imported = re.findall(r"^\s*(?:from|import) ([\w.]+)", path.read_text(), re.MULTILINE)
+        others = {x for x in imported if x.split(".")[0] not in sys.stdlib_module_names}
+        assert {x.split(".")[0] or x for x in others} <= {"torch", "safetensors", ".errors"}, path
+
+
+def test_importing_a_piece_brings_nothing_else():
+    code = "import sys, utils.checkpoint, utils.wrapping; print(*sys.modules)"
+    loaded = succeeds(command("python", "-c", code, cwd=SOURCE)).split()
+    assert not {"transformers", "datasets"} & set(loaded)
+    ours = {name.removeprefix("utils.") for name in loaded if name.startswith("utils.")}
+    assert ours == {"checkpoint", "wrapping", "errors", "_released"}
+
+
+def test_the_tutorial_s_own_loop_runs_on_the_pieces_alone(tmp_path):
+    text = (SOURCE / "README.md").read_text()
+    code = re.search(r"```python\n(# own_loop.py\n.*?)```", text, re.DOTALL)[1]
+    (tmp_path / "own_loop.py").write_text(code)
+    folders = shutil.ignore_patterns("data", "models", "run", "_released")
+    shutil.copytree(SOURCE / "utils", tmp_path / "utils", ignore=folders)
+
+    def run(ranks, steps):
+        launch = ["--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
+        env = {"CUDA_VISIBLE_DEVICES": ""}
+        output = succeeds(command(*TORCHRUN, *launch, "own_loop.py", steps, cwd=tmp_path, env=env))
+        return [float(x) for x in re.findall(r"^step \d+ loss (\S+)", output, re.MULTILINE)]
+
+    whole = run(1, 30)
+    assert whole[-1] < whole[0] / 2
+    shutil.rmtree(tmp_path / "checkpoints" / "30")
+    shutil.rmtree(tmp_path / "checkpoints" / "20")
+    assert run(2, 20) == pytest.approx(whole[10:20], abs=1e-3)
+
+
+class Net(nn.Module):
+    """It has a tied weight, and one that never gets a gradient."""
+
+    def __init__(self, width=5):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.inner = nn.Embedding(7, width), nn.Linear(width, width)
+        self.unused, self.head = nn.Linear(3, 3), nn.Linear(width, 7, bias=False)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, ids):
+        return self.head(self.inner(self.embedding(ids)).tanh())
+
+
+def _sharded(version, shard_size=None, model=None):
+    model, mesh = model or Net(), make_mesh(CPU, shard_size or dist.get_world_size())
+    if version == 1:
+        return fsdp1.wrap(model, [model.inner, model.unused], mesh=mesh)
+    for unit in (model.inner, model):
+        fully_shard(unit, mesh=mesh)
+    return model
+
+
+def _backward(model):
+    F.cross_entropy(model(torch.arange(6)), torch.arange(1, 7)).backward()
+
+
+def _step(state):
+    state.optimizer.zero_grad()
+    _backward(state.model)
+    state.optimizer.step()
+    state.step += 1
+
+
+def _norm(version, shard_size):
+    _backward(model := _sharded(version, shard_size))
+    return clip_gradients(model, 0.1).item(), clip_gradients(model, 0).item()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("shard_size", [1, 2, 4])
+def test_clipping_finds_the_layout_by_itself(version, shard_size):
+    _backward(plain := Net())
+    wanted = nn.utils.clip_grad_norm_(plain.parameters(), 0.1).item()
+    assert on_ranks(4, _norm, version, shard_size) == [pytest.approx((wanted, 0.1), rel=1e-4)] * 4
+
+
+class _Counting(torch.optim.SGD):
+    """Its state has a plain number, as that of transformers' Adafactor has."""
+
+    def step(self, closure=None):
+        for weight in self.param_groups[0]["params"]:
+            if weight.grad is not None:
+                self.state[weight]["count"] = self.state[weight].get("count", 0) + 1
+                weight.grad /= self.state[weight]["count"]
+        super().step()
+
+
+OPTIMIZERS = {
+    "adam": partial(torch.optim.AdamW, lr=0.1),
+    "momentum": partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1),
+    "counting": partial(_Counting, lr=0.1),
+}
+
+
+def _state(version, name="adam", model=None):
+    model = _sharded(version, model=model)
+    return checkpoint.TrainState(model, OPTIMIZERS[name](model.parameters()))
+
+
+def _save_and_load(version, form, name, folder):
+    save, load = (getattr(checkpoint, f"{verb}_{form}") for verb in ("save", "load"))
+    for steps in (0, 2):
+        first = _state(version, name)
+        for _ in range(steps):
+            _step(first)
+        save(first, f"{folder}/{steps}")
+        _step(first)
+        for history in ("fresh", "only gradients", "trained", "all weights trained"):
+            second = _state(version, name)
+            if history == "only gradients":
+                _backward(second.model)
+            elif history == "trained":
+                _step(second)
+            elif history == "all weights trained":
+                for weight in second.model.parameters():
+                    weight.grad = torch.ones_like(weight)
+                second.optimizer.step()
+            load(second, f"{folder}/{steps}")
+            _step(second)
+            assert second.step == first.step
+            for one, other in zip(first.model.parameters(), second.model.parameters(), strict=True):
+                assert local(one).equal(local(other)), (steps, history)
+            assert checkpoint.snapshot(second).keys() == checkpoint.snapshot(first).keys()
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("version", "name"), [(2, "adam"), (1, "adam"), (2, "momentum"), (2, "counting")]
+)
+def test_a_load_restores_all_whatever_the_optimizer_held(tmp_path, version, form, name):
+    attempt_on_ranks(2, _save_and_load, version, form, name, tmp_path).ok()
+
+
+def _load_into_another(form, folder):
+    save, load = (getattr(checkpoint, f"{verb}_{form}") for verb in ("save", "load"))
+    _step(state := _state(2))
+    save(state, folder)
+    smaller, frozen = Net(), Net()
+    del smaller.unused
+    frozen.inner.requires_grad_(False)
+    for other, words in [
+        (_state(2, "momentum"), "optimizer.embedding.weight.exp_avg is"),
+        (_state(2, model=Net(width=6)), r"\[7, 5\] in the checkpoint, and \[7, 6\] here"),
+        (_state(2, model=smaller), "model.unused.bias is .* absent here"),
+        (_state(2, model=frozen), "optimizer.inner"),
+    ]:
+        with pytest.raises(UserError, match=words):
+            load(other, folder)
+    with pytest.raises(UserError, match="cannot read"):
+        load(state, folder / "nowhere")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_load_that_cannot_be_whole_fails(tmp_path, form):
+    attempt_on_ranks(2, _load_into_another, form, tmp_path).ok()
+
+
+class _BrokenTokenizer:
+    def __init__(self, error):
+        self.error = error
+
+    def save_pretrained(self, _):
+        raise self.error
+
+
+def _save_and_export(folder):
+    _step(state := _state(2))
+    checkpoint.save_sharded(state, folder / "sharded")
+    checkpoint.save_full(state, folder / "full")
+    checkpoint.export_model(state.model, None, folder / "export")
+    with pytest.raises((KeyError, RuntimeError), match="the true cause"):
+        checkpoint.export_model(state.model, _BrokenTokenizer(KeyError("the true cause")), folder)
+    with pytest.raises(UserError, match=r"No space left.*make room"):
+        error = Exception("No space left on device (os error 28)")
+        checkpoint.export_model(state.model, _BrokenTokenizer(error), folder)
+
+
+def test_a_plain_module_exports_and_errors_keep_their_cause(tmp_path):
+    attempt_on_ranks(2, _save_and_export, tmp_path).ok()
+    plain = Net()
+    _step(checkpoint.TrainState(plain, OPTIMIZERS["adam"](plain.parameters())))
+    for form in FORMS:
+        export_checkpoint(tmp_path / form, tmp_path / f"{form}-export")
+    for name in ("export", "sharded-export", "full-export"):
+        load_model(loaded := Net(), tmp_path / name / "model.safetensors")
+        torch.testing.assert_close(loaded.state_dict(), plain.state_dict())
+
+
+BUFFERS = {
+    "bool mask": lambda: torch.ones(4, 4, dtype=torch.bool).tril(),
+    "float mask": lambda: torch.full((4, 4), -math.inf).triu(1),
+    "arange": lambda: torch.arange(4),
+}
+
+
+@pytest.mark.parametrize("make", BUFFERS.values(), ids=BUFFERS)
+def test_a_buffer_gets_its_values_or_is_refused(make):
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mask", make())
+            self.layer = nn.TransformerEncoderLayer(4, 2, 8)
+
+    class Resetting(Masked):
+        def reset_parameters(self):
+            self.mask.copy_(make())
+
+    with torch.device("meta"):
+        forgetful, resetting = Masked(), Resetting()
+    with pytest.raises(UserError, match="nothing initializes mask"):
+        materializer(forgetful, 0)(forgetful)
+    materializer(resetting, 0)(resetting)
+    assert resetting.mask.equal(make())
+
+
+@pytest.mark.parametrize("form", ["cpu", "gpu"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("spread", [0.3, 30])
+def test_the_chunked_loss_is_cross_entropy(monkeypatch, form, dtype, spread):
+    """With a wide `spread`, most targets are certain or hopeless."""
+    if form == "gpu":
+        monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+        assert loss._sizes(torch.empty(101, 16)) == (4096, 27)
+    torch.manual_seed(0)
+    rows = 5000 if form == "gpu" else 50
+    ours = [torch.randn(rows, 16) * spread, torch.randn(101, 16), torch.randn(101)]
+    ours = [part.to(dtype).requires_grad_() for part in ours]
+    plain = copy.deepcopy(ours)
+    logits = F.linear(*plain).float()
+    targets = torch.where(torch.rand(rows) < 0.5, logits.argmax(1), torch.randint(101, (rows,)))
+    targets[::7] = -100
+    got, wanted = (
+        loss.chunked_cross_entropy(*ours, targets),
+        F.cross_entropy(logits, targets, reduction="sum"),
+    )
+    (got.total / rows).backward(), (wanted / rows).backward()
+    assert got.total.item() == pytest.approx(
+        wanted.item(), rel=2e-4 if dtype.itemsize == 2 else 1e-6
+    )
+    assert got.hits == (logits.argmax(1) == targets).sum()
+    for one, other in zip(ours, plain, strict=True):
+        error = (one.grad.float() - other.grad.float()).norm() / other.grad.float().norm()
+        assert error < (1e-2 if dtype.itemsize == 2 else 1e-5)
