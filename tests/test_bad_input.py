@@ -18,6 +18,8 @@ from harness import device_for, patch
         ("--max-length 513", "512 positions"),
         ("--batch-size 0", "--batch-size: must be 1 or more"),
         ("--lr nan", "--lr: must be 0 or more"),
+        ("--gamma 1e200", "--gamma: must be 10 or less"),
+        ("--seed 12345678901234567890", "--seed: must be"),
         ("--unheard-of", "--unheard-of"),
         ("--sharding hybrid --shard-size 3", "divides"),
         ("--shard-size 2", "needs --sharding hybrid"),

@@ -8,6 +8,7 @@ import resource
 import shutil
 import signal
 import time
+from collections import Counter
 from functools import cache, partial
 
 from utils.run import Run, manifest
@@ -18,7 +19,17 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from export_checkpoint import export_checkpoint
-from harness import ROOT, before, before_each_step, losses, patch, read_log, wait_for
+from harness import (
+    ROOT,
+    Ranks,
+    before,
+    before_each_step,
+    losses,
+    patch,
+    read_log,
+    run_script,
+    wait_for,
+)
 from make_tiny_model import make_tiny_model
 from reference import AUTO
 from utils import checkpoint, models
@@ -275,29 +286,48 @@ def test_async_saves_overlap_training_and_hold_their_own_step(lab):
         torch.testing.assert_close(got, wanted, rtol=0, atol=0)
 
 
+def _announce(flag, script):
+    """Leave a file that names what the run is about to do."""
+    before(script, "evaluate", lambda *_: flag.with_suffix(".evaluation").touch())
+    before(checkpoint, "export_model", lambda *_: flag.with_suffix(".export").touch())
+    before(checkpoint, "write_sharded", lambda *_: flag.with_suffix(".save").touch())
+    before_each_step(lambda _: flag.with_suffix(".step").touch())
+
+
 def kill_repeatedly(lab, kills, flags):
-    """SIGKILL a run at seeded moments, every other one in mid-save. Returns how many hit a save."""
-    flags += f" --model {lab.folder}/t5-dropout --max-steps {4 * kills} --keep-last 2"
-    out, chance, in_mid_save = lab.new_path(), random.Random(0), 0
-    draft = out / "checkpoints" / ".partial"
+    """SIGKILL a run at seeded moments of a step, a save, an evaluation and an export, in turns.
+
+    Each start but the first has only `--resume` and a step limit. Returns where the kills fell.
+    """
+    flags = f"{RUN} {flags} --model {lab.folder}/t5-dropout --keep-last 2 --eval-every 1"
+    flags += " --lr-schedule constant --rouge-examples 1"
+    out, chance, fell = lab.new_path(), random.Random(0), Counter()
     for kill in range(kills):
-        newest = max(saved_steps(out), default=0)
-        ranks = lab.start("t5", f"{RUN} {flags} --resume", 2, out)
-        wait_for(lambda newest=newest: max(saved_steps(out), default=0) > newest)
-        if kill % 2:
-            wait_for(draft.exists)
-        time.sleep(chance.uniform(0, 0.02 if kill % 2 else 0.2))
+        limit, flag = f"--max-steps {2 * kill + 2}", lab.new_path()
+        argv = (
+            f"--resume {out} {limit}".split()
+            if kill
+            else lab.argv("t5", f"{flags} {limit}", out, 2)
+        )
+        ranks = Ranks(2, run_script, "t5", argv, partial(_announce, flag))
+        aim = ["step", "save", "evaluation", "export"][kill % 4]
+        wait_for(flag.with_suffix(f".{aim}").exists)
+        time.sleep(chance.uniform(0, 0.02 if aim == "evaluation" else 0.08))
         ranks.kill()
         assert "damaged" not in ranks.wait().output
-        in_mid_save += draft.exists()
-    lab.run("t5", f"{RUN} {flags} --resume", out=out)
-    assert_same_end(out, lab.run("t5", f"{RUN} {flags} --save-every 0").out)
-    return in_mid_save
+        fell[max(lab.folder.glob(f"{flag.name}.*"), key=os.path.getmtime).suffix] += 1
+    lab.run("t5", f"{flags} {limit} --resume", out=out)
+    whole = lab.run("t5", f"{flags} {limit} --save-every 0 --eval-every 0").out
+    assert_same_end(out, whole)
+    assert [entry["step"] for entry in read_log(out, "eval")] == list(range(1, 2 * kills + 1))
+    assert read_log(out, "eval")[-1] == read_log(whole, "eval")[-1]
+    assert not (out / "set-aside").exists()
+    return fell
 
 
 @pytest.mark.parametrize("flags", ["", "--async-save"])
 def test_sigkill_at_random_moments_loses_nothing(lab, flags):
-    assert kill_repeatedly(lab, 6, flags) > 0
+    assert len(kill_repeatedly(lab, 4, flags)) > 1
 
 
 @pytest.mark.parametrize("form", ["sharded", "full"])

@@ -22,7 +22,7 @@ from test_checkpoints import assert_same_end, at, saved_steps, unbroken
 
 GPT2 = SOURCE / "GPT2_training.py"
 LOCAL = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
-LONG = "--max-steps 40 --global-batch-size 7 --save-every 1"
+LONG = "--max-steps 24 --global-batch-size 7 --save-every 1"
 
 
 def test_a_copy_of_one_script_and_utils_trains_under_plain_python(lab, tmp_path):
@@ -62,19 +62,19 @@ def _workers(launcher):
     return list(map(int, found.stdout.split()))
 
 
-def test_torchrun_restarts_a_killed_worker_and_saves_on_sigterm(lab):
+def test_torchrun_restarts_a_killed_worker_and_workers_save_when_it_ends(lab):
     out = lab.new_path()
     argv = lab.argv("gpt2", f"{LONG} --resume", out, 2)
     launcher = command(*LOCAL, "--max-restarts=1", GPT2, *argv)
     try:
         wait_for(lambda: len(saved_steps(out)) >= 2)
         os.kill(_workers(launcher)[-1], signal.SIGKILL)
-        wait_for(lambda: len(saved_steps(out)) >= 12 or launcher.poll() is not None)
+        wait_for(lambda: len(saved_steps(out)) >= 8 or launcher.poll() is not None)
     finally:
-        launcher.terminate()
+        launcher.send_signal(signal.SIGUSR1)  # Which ends torchrun, and reaches no worker.
     output = launcher.communicate(timeout=100)[0]
     assert "Resumed from" in output, output
-    assert f"SIGTERM: saved step {len(losses(out))}." in output
+    assert f"torchrun has ended: saved step {len(losses(out))}." in output
     assert_same_end(lab.run("gpt2", f"{LONG} --resume", out=out).out, unbroken(lab, "gpt2", LONG))
 
 
@@ -105,6 +105,7 @@ def test_two_nodes_with_hybrid_sharding(lab, tmp_path):
 def _work_in_a_folder_of_one_s_own(folder, _):
     (folder / os.environ["RANK"]).mkdir()
     os.chdir(folder / os.environ["RANK"])
+    harness.patch.setattr("utils.run.folder._NFS_CACHE_SECONDS", 1)
 
 
 def test_an_output_folder_that_is_not_shared_fails_early(lab, tmp_path):

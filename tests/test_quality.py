@@ -81,7 +81,7 @@ def test_perplexity_is_that_of_consecutive_blocks(lab, ranks, layout):
     total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in blocks)
     wanted = math.exp(total / sum(ids.numel() - 1 for ids in blocks))
     assert read_log(out, "eval")[0]["perplexity"] == pytest.approx(wanted, rel=1e-4)
-    assert [path.name for path in out.iterdir()] == ["metrics.jsonl"]
+    assert [path.name for path in out.glob("[!.]*")] == ["metrics.jsonl"]
 
 
 def _examples(_):

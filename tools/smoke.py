@@ -1,10 +1,7 @@
 """Train, resume and export a tiny model with each script, offline, and print a pass/fail table."""
 
 import argparse
-import importlib
 import json
-import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -12,12 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from utils.run import launch
-
 import torch
 import transformers
 
 import launcher
+from cases import Case, run_cases
 from make_tiny_model import make_tiny_model
 
 _COMMON = "--max-steps 20 --max-length 64 --lr 0.01 --test-batch-size 64 --eval-first"
@@ -29,13 +25,6 @@ _GPU_CASES = {
     "FSDP1": "--fsdp-version 1",
     "compile": "--compile",
 }
-
-
-def _train_all(example: str, runs: list[list[str]]) -> None:
-    """On each rank. One process group serves all runs, since starting ranks is the slow part."""
-    script = importlib.import_module(launcher.SCRIPTS[example].removesuffix(".py"))
-    for argv in runs:
-        script.main(argv)
 
 
 def _losses(out: Path, event: str) -> list[float]:
@@ -69,52 +58,69 @@ def _passes(check: Callable[[], bool]) -> bool:
         return False
 
 
-def _smoke(example: str, folder: Path, extras: dict[str, str], ranks: int) -> dict[str, bool]:
+def _cases(example: str, folder: Path, extras: dict[str, str]) -> dict[str, Case]:
     make_tiny_model(example, folder / "tiny", dropout=0.1)
     common = [*_COMMON.split(), "--model", str(folder / "tiny"), "--precision", "fp32"]
     common += ["--max-target-length", "16"] * (example == "t5")
-    cases = {
+    runs = {
         "train": ["--save-every", "10"],
         "resume": ["--resume", str(folder / "train" / "checkpoints" / "step-00000010")],
         **{name: flags.split() for name, flags in extras.items()},
     }
-    runs = [[*common, "--output-dir", str(folder / name), *flags] for name, flags in cases.items()]
-    words = launcher._torchrun(ranks, __file__, "--as-rank", json.dumps([example, runs]))
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
-    done = subprocess.run(words, env=offline, capture_output=True, text=True)
+    main = launcher.SCRIPTS[example].replace(".py", ":main")
+    return {
+        f"{example} {name}": (main, [[*common, "--output-dir", str(folder / name), *flags]])
+        for name, flags in runs.items()
+    }
+
+
+def _checks(example: str, folder: Path, extras: dict[str, str], done: set[str]) -> dict[str, bool]:
     checks: dict[str, Any] = {
-        "exit code": lambda: done.returncode == 0,
+        "exit code": lambda: all(f"{example} {x}" in done for x in ["train", "resume", *extras]),
         "loss falls": partial(_loss_falls, folder / "train"),
         "resume": partial(_resumes, folder),
         "export loads": partial(_export_loads, folder / "train" / "model"),
         **{name: partial(_loss_falls, folder / name) for name in extras},
     }
-    results = {name: _passes(check) for name, check in checks.items()}
-    if not all(results.values()):
-        print(done.stdout[-3000:], done.stderr[-12000:])
-    return results
+    return {name: _passes(check) for name, check in checks.items()}
+
+
+def _smoke(extras: dict[str, str], ranks: int, limit: float = 3600) -> dict[str, dict[str, bool]]:
+    """For each example, whether each check passed."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {name: Path(scratch, name) for name in launcher.SCRIPTS}
+        cases = [case for x in folders.items() for case in _cases(*x, extras).items()]
+        cases.sort(key=lambda case: "compile" in case[0])  # The slowest, so last under a limit.
+        done = set(run_cases(dict(cases), ranks, limit))
+        return {name: _checks(name, folder, extras, done) for name, folder in folders.items()}
+
+
+def _gpu_cases() -> dict[str, str]:
+    extras = dict(_GPU_CASES)
+    if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):
+        print(f"This GPU has no bf16, so {extras.pop('bf16')} is left out.")
+    return extras
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--require-gpu", action="store_true", help="fail if there is no GPU")
+    parser.add_argument(
+        "--require-gpu", type=int, nargs="?", const=1, default=0, metavar="N",
+        help="fail with fewer than N GPUs (1); it takes 2 to shard anything",
+    )  # fmt: skip
     parser.add_argument("--all-cases", action="store_true", help="run the GPU's cases on a CPU too")
-    parser.add_argument("--as-rank", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.as_rank:
-        launch(partial(_train_all, *args.as_rank))
-    gpu = torch.cuda.is_available()
-    if args.require_gpu and not gpu:
-        sys.exit("error: --require-gpu, but PyTorch sees no GPU. Check the driver and the build.")
-    extras, ranks = dict(_GPU_CASES) if gpu or args.all_cases else {}, launcher._default_ranks()
-    if gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
-        print(f"This GPU has no bf16, so {extras.pop('bf16')} is left out.")
-    device = torch.cuda.get_device_name() if gpu else "CPU"
+    gpus, ranks = torch.cuda.device_count(), launcher._default_ranks()
+    if gpus < args.require_gpu:
+        sys.exit(
+            f"error: --require-gpu {args.require_gpu}, but PyTorch sees {gpus or 'no'} GPU(s). "
+            "Check the driver and the build."
+        )
+    device = torch.cuda.get_device_name() if gpus else "CPU"
     print(f"{ranks} x {device}, torch {torch.__version__}, transformers {transformers.__version__}")
-    with tempfile.TemporaryDirectory() as scratch:
-        table = {
-            name: _smoke(name, Path(scratch, name), extras, ranks) for name in launcher.SCRIPTS
-        }
+    if ranks == 1:
+        print("One rank shards nothing, so no collective is tested. --require-gpu 2 refuses that.")
+    table = _smoke(_gpu_cases() if gpus or args.all_cases else {}, ranks)
     print(f"{'':20}" + "".join(f"{name:6}" for name in table))
     for check in table["t5"]:
         print(

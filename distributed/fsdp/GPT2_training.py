@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     batches_of = partial(Batches, make_example, args.device, args.max_length)
     train = batches_of(splits.train, args.batch_size, args.global_batch_size, args.seed)
     validation = batches_of(splits.validation, args.test_batch_size)
-    identity = identify(model, splits.digest, args.max_length, args.seed, args.global_batch_size)
+    identity = identify(model, splits, args.max_length, args.seed, args.global_batch_size)
 
     # 4. Shard each unit, then the root, which keeps tied weights together.
     materialize = materializer(model, args.seed)

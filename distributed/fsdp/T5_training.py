@@ -92,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     batches_of = partial(Batches, example, args.device, args.max_length)
     train = batches_of(splits.train, args.batch_size, args.global_batch_size, args.seed)
     validation = batches_of(splits.validation, args.test_batch_size)
-    identity = identify(model, splits.digest, args.max_length, args.seed, args.global_batch_size)
+    identity = identify(model, splits, args.max_length, args.seed, args.global_batch_size)
 
     # 4. Shard each unit, then the root, which keeps tied weights together.
     materialize = materializer(model, args.seed)
@@ -121,8 +121,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         metrics = evaluate(state, validation, summed_loss)
         if count := min(summaries, len(splits.validation)):
             first = batches_of(splits.validation.take(count), args.test_batch_size)
-            limit = args.max_target_length
-            metrics |= score_summaries(model, tokenizer, first, limit, args.output_dir)
+            metrics |= score_summaries(model, tokenizer, first, args.max_target_length)
         return metrics
 
     with Run(args, state, tokenizer, identity, train.steps_per_epoch) as run:

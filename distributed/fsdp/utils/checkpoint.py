@@ -75,10 +75,12 @@ def load_full(state: TrainState, folder: Path | str) -> None:
     _load(state, {name: file.get_slice(name).get_shape() for name in file.offset_keys()}, read)
 
 
-def export_model(model: nn.Module, tokenizer: Any, folder: Path | str) -> None:
+def export_model(
+    model: nn.Module, tokenizer: Any, folder: Path | str, group: dist.ProcessGroup | None = None
+) -> None:
     """Write `model.safetensors`; for a Hugging Face model, a folder for `from_pretrained`."""
     weights = gather_on_rank_0(_without_aliases(model, sd.get_model_state_dict(model)))
-    with raise_together(_CANNOT_WRITE.format(path=folder), _DISK_ERRORS):
+    with raise_together(_CANNOT_WRITE.format(path=folder), _DISK_ERRORS, group):
         if dist.get_rank() == 0:
             Path(folder).mkdir(parents=True, exist_ok=True)
             write_model_files(model, tokenizer, folder)

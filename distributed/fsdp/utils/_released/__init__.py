@@ -17,7 +17,7 @@ _UTILS = __name__.rpartition(".")[0]
 _OLD = {f"{_UTILS}.{found.name}": f"{__name__}.{found.name}" for found in iter_modules(__path__)}
 _STILL_THERE = {
     "activation_checkpointing": ["prepare_blocks"],
-    "data": ["Tokenize", "load"],
+    "data": ["Data", "Tokenize", "load"],
     "fsdp1": ["shard"],
     "loss": ["summed_cross_entropy"],
     "wrapping": ["choose_units"],

@@ -4,7 +4,7 @@ from torch import nn
 
 from ..activation_checkpointing import checkpoint_activations
 from ..models import compile_blocks
-from ..run.parsing import _warn_of_idle_offload
+from ..run.settling import warn_of_idle_offload
 
 
 def prepare_blocks(model: nn.Module, block: type[nn.Module], args: Namespace) -> None:
@@ -12,4 +12,4 @@ def prepare_blocks(model: nn.Module, block: type[nn.Module], args: Namespace) ->
         compile_blocks(model, block)
     if every := args.activation_checkpointing:
         checkpoint_activations(model, block, every, args.activation_offload)
-    _warn_of_idle_offload(args)
+    warn_of_idle_offload(args)

@@ -1,7 +1,15 @@
 from argparse import Namespace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..data.tokens import Data, Sources, Tokenize, load_splits
+from datasets import Dataset
+
+from ..data.tokens import Sources, Tokenize, load_splits
+
+
+class Data(NamedTuple):
+    train: Dataset
+    validation: Dataset
+    digest: str
 
 
 def load(args: Namespace, tokenizer: Any, tokenize: Tokenize, **settings: Any) -> Data:
@@ -11,4 +19,4 @@ def load(args: Namespace, tokenizer: Any, tokenize: Tokenize, **settings: Any) -
     sources = Sources(*places)._replace(
         columns=columns, validation_only=getattr(args, "eval_only", False)
     )
-    return load_splits(sources, tokenizer, tokenize, **settings)
+    return Data(*load_splits(sources, tokenizer, tokenize, **settings)[:3])

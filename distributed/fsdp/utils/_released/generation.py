@@ -1,14 +1,20 @@
 from argparse import Namespace
 from typing import Any
 
+import torch.distributed as dist
+
 from ..data import Batches
 from ..models.generation import generate
-from ..run import summaries
+from ..ranks import together
+from ..run import reporting, summaries
 
 
 def score_summaries(
     model: Any, tokenizer: Any, batches: Batches, args: Namespace
 ) -> dict[str, float]:
-    return summaries.score_summaries(
-        model, tokenizer, batches, args.max_target_length, args.output_dir
-    )
+    scores = summaries.score_summaries(model, tokenizer, batches, args.max_target_length)
+    rows = scores.pop("predictions")
+    with together(f"cannot write to {args.output_dir}: {{}}. Free some space, and --resume."):
+        if dist.get_rank() == 0:
+            reporting.write_predictions(rows, args.output_dir, getattr(args, "eval_only", False))
+    return scores

@@ -2,7 +2,7 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import fields
 
-from ..run import parsing
+from ..run import parsing, settling
 from ..run.flags import Flags, at_least
 
 # A script written against this module would accept a later flag, and ignore it.
@@ -19,10 +19,10 @@ _FLAGS = """
 
 def shared_parser(description: str | None, model: str, lr: float) -> argparse.ArgumentParser:
     flags = [flag for flag in fields(Flags) if flag.name in _FLAGS.split()]
-    return parsing._make_parser(flags, description, {"model": model, "lr": lr})
+    return parsing.make_parser(flags, description, {"model": model, "lr": lr})
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
-    parsing._settle_layout(args)
+    settling.settle_layout(args)
     return args

@@ -9,7 +9,7 @@ from ..run.steps import peak_memory
 class Reporter(reporting.Reporter):
     def __init__(self, args: Namespace, step: int, last_step: int):
         switches = args.eval_only, args.tensorboard, args.profile
-        super().__init__(args.output_dir, step, last_step, *switches)
+        super().__init__(args.output_dir, step, last_step, *switches, continues=step > 0)
         self._args = args
 
     def __call__(self, metrics: Metrics) -> None:

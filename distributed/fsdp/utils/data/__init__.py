@@ -2,4 +2,4 @@
 
 from .batching import IGNORE, Batch, Batches, Example
 from .records import Document
-from .tokens import Data, Sources, in_groups, load_splits, pack
+from .tokens import Sources, Splits, in_groups, load_splits, pack

@@ -1,21 +1,20 @@
 """Tokenize documents once a node, into a cached, memory-mapped `datasets.Dataset`."""
 
-import hashlib
 import inspect
-import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import datasets
-import numpy as np
+import pyarrow as pa
 import torch.distributed as dist
 from datasets import Dataset
 
 from ..errors import UserError
 from ..ranks import gather, local_rank, say, together
-from . import corpus, formats, records
+from . import cache, corpus, records
 from .progress import progress
 from .records import Document
 
@@ -34,20 +33,21 @@ class Sources(NamedTuple):
     validation_only: bool = False
 
 
-class Data(NamedTuple):
+class Splits(NamedTuple):
     train: Dataset
     validation: Dataset
     digest: str  # Of the training tokens, so it outlives moving or re-saving the file.
+    validation_about: dict[str, str]  # Its `name`, and the `digest` of its tokens.
 
 
-def load_splits(sources: Sources, tokenizer: Any, tokenize: Tokenize, **settings: Any) -> Data:
+def load_splits(sources: Sources, tokenizer: Any, tokenize: Tokenize, **settings: Any) -> Splits:
     """Store the rows of `tokenize(documents, tokenizer, **settings)`, which have `input_ids`.
 
     The cache follows the files, the tokenizer, `settings` and the source of `tokenize`.
     So pass all that `tokenize` depends on in `settings`.
     """
 
-    def prepare(source: str | None, split: str | None, role: str) -> tuple[Dataset, str]:
+    def prepare(source: str | None, split: str | None, role: str) -> tuple[pa.Table, str]:
         prepared = None
         with together(f"cannot prepare {source or 'the built-in corpus'}: {{}}."):
             if local_rank() == 0:
@@ -58,27 +58,43 @@ def load_splits(sources: Sources, tokenizer: Any, tokenize: Tokenize, **settings
         about = everyone[dist.get_rank() - local_rank()]
         for note in about["notes"]:
             say(note)
-        parts = [Dataset.from_file(name) for name in about["files"]]
-        return datasets.concatenate_datasets(parts), about["digest"]
+        return cache.read(about["place"]), about["digest"]
 
     if sources.validation:
         validation, digest = prepare(sources.validation, sources.validation_split, "validation")
+        about = {"name": _name(sources.validation, sources.validation_split), "digest": digest[:16]}
         if sources.validation_only:
-            return Data(validation.select([]), validation, digest)
+            return Splits(_dataset(validation[:0]), _dataset(validation), digest, about)
     train, digest = prepare(sources.train, sources.train_split, "train")
     if not sources.validation:
-        if len(train) < 2:
-            raise UserError(
-                "the data makes only one example, so none can be held out. "
-                "Add data, lower --max-length, or pass --val-data."
-            )
-        # Evenly spaced, so that the share is the same for every seed, and spans a sorted file.
-        count = min(500, max(1, len(train) // 20))
-        held = np.arange(1, count + 1) * len(train) // count - 1
-        rest = np.delete(np.arange(len(train)), held)
-        train, validation = (train.select(rows, keep_in_memory=True) for rows in (rest, held))
+        train, validation = _hold_out(train)
+        name = f"held out of {_name(sources.train, sources.train_split)}"
+        about = {"name": name, "digest": f"held out of {digest[:16]}"}
     say(f"Data: {len(train):,} training and {len(validation):,} validation examples")
-    return Data(train, validation, f"{len(train)} examples, {digest[:16]}")
+    digest = f"{len(train)} examples, {digest[:16]}"
+    return Splits(_dataset(train), _dataset(validation), digest, about)
+
+
+def _dataset(table: pa.Table) -> Dataset:
+    return Dataset(table, fingerprint="unused")  # Without one, it would hash every token.
+
+
+def _hold_out(table: pa.Table) -> tuple[pa.Table, pa.Table]:
+    """Evenly spaced, so that the share is the same for every seed, and spans a sorted file."""
+    if len(table) < 2:
+        raise UserError(
+            "the data makes only one example, so none can be held out. "
+            "Add data, lower --max-length, or pass --val-data."
+        )
+    count = min(500, max(1, len(table) // 20))
+    ends = list(pairwise(number * len(table) // count for number in range(count + 1)))
+    rest = pa.concat_tables([table[start : end - 1] for start, end in ends])  # Views, not copies.
+    return rest, pa.concat_tables([table[end - 1 : end] for _, end in ends])
+
+
+def _name(source: str | None, split: str | None) -> str:
+    name = os.path.abspath(source) if source and os.path.exists(source) else source
+    return (name or "the built-in corpus") + (f" ({split})" if split else "")
 
 
 def _prepare(
@@ -92,30 +108,24 @@ def _prepare(
 ) -> dict[str, Any]:
     wanted = sources.columns
     notes: list[str] = []
-    if source:
-        files = records.find_files(source, sources.config, split, role, say)
-        origin: object = [(str(path), _checksum(path)) for path in files]
-    else:
-        origin, source = sys.version, "the built-in corpus"
-    readers = [corpus, formats, records, sys.modules[__name__]]
-    code = [inspect.getsource(tokenize), *map(inspect.getsource, readers)]
-    vocabulary = tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map
-    key = hashlib.sha256(repr([origin, wanted, settings, vocabulary, *code]).encode()).hexdigest()
-    folder = Path(datasets.config.HF_DATASETS_CACHE, "fsdp_examples", key[:32])
+    files = records.find_files(source, sources.config, split, role, say) if source else []
+    origin = (files, cache.checksums(files)) if source else sys.version
+    code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    recipe = wanted, settings, cache.describe_tokenizer(tokenizer), inspect.getsource(tokenize)
+    place, source = cache.entry(origin, recipe, code), source or "the built-in corpus"
 
-    def rows() -> Iterator[dict[str, Any]]:
-        if origin == sys.version:
-            documents = corpus.summaries() if len(wanted) == 2 else corpus.prose()
-        else:
+    def tables() -> Iterator[pa.Table]:
+        if origin != sys.version:
             documents = records.read_documents(files, wanted, notes.append)
-        digest, count, truncated = hashlib.sha256(), 0, 0
+        else:
+            documents = corpus.summaries() if len(wanted) == 2 else corpus.prose()
         made = tokenize(documents, tokenizer, **settings)
-        for row in progress(made, desc="Tokenizing", unit=" examples", delay=2):
-            count, truncated = count + 1, truncated + row.pop("truncated", False)
-            ids = {name: np.array(x, np.int32) for name, x in row.items() if isinstance(x, list)}
-            for values in ids.values():
-                digest.update(len(values).to_bytes(4, "little") + values.tobytes())
-            yield row | ids | {"length": len(row["input_ids"])}
+        rows = iter(progress(made, desc="Tokenizing", unit=" examples", delay=2))
+        count = truncated = 0
+        while group := list(islice(rows, 256)):
+            count += len(group)
+            truncated += sum(row.pop("truncated", False) for row in group)
+            yield _table(group)
         if not count:
             raise UserError(
                 " ".join([f"{source} is empty of examples.", *notes, "Pass other data."])
@@ -123,21 +133,17 @@ def _prepare(
         if truncated:
             share = f"{truncated:,} of {count:,} examples ({truncated / count:.1%})"
             notes.append(f"{source}: truncated {share}.")
-        (folder / "about.json").write_text(
-            json.dumps({"digest": digest.hexdigest(), "notes": notes})
-        )
 
-    try:
-        dataset = Dataset.from_generator(rows, cache_dir=str(folder), fingerprint=key[:32])
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise error.__cause__ or error from None
-    about = json.loads((folder / "about.json").read_text())
-    return about | {"files": [file["filename"] for file in dataset.cache_files]}
+    return (cache.find(place) or cache.store(place, tables(), notes)) | {"place": place}
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _table(rows: list[dict[str, Any]]) -> pa.Table:
+    ids = pa.list_(pa.int32())
+    columns = {
+        name: pa.array([row[name] for row in rows], ids if isinstance(first, list) else None)
+        for name, first in rows[0].items()
+    }
+    return pa.table(columns | {"length": columns["input_ids"].value_lengths()})
 
 
 def in_groups(documents: Iterable[Document]) -> Iterator[list[Document]]:

@@ -4,14 +4,17 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from ..checkpoint import TrainState
 from ..data.batching import Batch
-from . import cpu, schedule, steps, stopping
+from ..ranks import make_mesh
+from . import cpu, schedule, silence, steps, stopping
 from .evaluation import Metrics
 from .flags import Flags
 from .manifest import Manifest
+from .record import write_record
 from .reporting import Reporter
 from .saving import Checkpoints
 
@@ -39,6 +42,8 @@ class Run(ExitStack):
                 eval_only=args.eval_only,
             )
         )
+        if not args.eval_only:
+            write_record(args, state.model.config, identity, state.step)
         limit = schedule.last_step(epoch_steps, args.epochs, args.max_steps)
         self.last_step = 0 if args.eval_only else limit
         self._reporter = self.enter_context(
@@ -49,9 +54,15 @@ class Run(ExitStack):
                 eval_only=args.eval_only,
                 tensorboard=args.tensorboard,
                 profile=args.profile,
+                continues=args.origin.continues,
+                data=identity["validation"]["name"],
             )
         )
         self._first_step = state.step
+        if (loss := self._reporter.validation_loss(state.step)) is not None:
+            self._checkpoints.note_loss(loss)  # A kill may have come between log and manifest.
+        mesh = make_mesh(args.device, args.shard_size)
+        silence.bound_collectives(dist.group.WORLD, *mesh.get_all_groups())  # type: ignore[arg-type]
         self._clock = time.perf_counter()  # Where the next step's seconds begin.
 
     def start_step(self, step: int) -> None:
@@ -103,6 +114,10 @@ class Run(ExitStack):
     def report(self, metrics: Metrics) -> None:
         """Log an evaluation, and let this step's checkpoint know its loss."""
         self._checkpoints.note_loss(metrics["loss"])
+        if self._args.eval_only:  # Its line may stand among those of another model.
+            metrics = metrics | {
+                "model": str(self._args.resume or self._args.origin.flags["model"])
+            }
         self._reporter.write(metrics)
         self._reporter.check()
         self._clock = time.perf_counter()

@@ -1,39 +1,59 @@
 """The flags that the scripts share, as a typed record."""
 
 import argparse
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
 from ..data import Sources
 from ..mixed_precision import DTYPES, Precision
+from .silence import DEFAULT_TIMEOUT
 
 
 def flag(default: Any, help: str, **options: Any) -> Any:
     """A field that is a flag, with `add_argument`'s options. `section` starts a part of --help."""
-    switch = {"action": "store_true"} if default is False else {}
-    return field(default=default, metadata={"help": help, **switch, **options})
+    # A switch has a --no- form, with which a resume can turn it off.
+    kind = (
+        {"action": argparse.BooleanOptionalAction} if isinstance(default, bool) else {"type": _text}
+    )
+    return field(default=default, metadata={"help": help, **kind, **options})
 
 
-def at_least(low: float, kind: type = int) -> Callable[[str], float]:
-    """An argparse type for a finite number of at least `low`."""
+def _text(value: str) -> str:
+    if not value.strip():
+        raise argparse.ArgumentTypeError("is empty, as from an unset shell variable")
+    return value
+
+
+def at_least(low: float, kind: type = int, high: float = 2**63 - 1) -> Callable[[str], float]:
+    """An argparse type for a number from `low` to `high`."""
 
     def number(text: str) -> float:
         value = kind(text)
-        if not low <= value < math.inf:
+        if not low <= value:
             raise argparse.ArgumentTypeError(f"must be {low} or more, not {text}")
+        if value > high:
+            raise argparse.ArgumentTypeError(f"must be {high:,} or less, not {text}")
         return value
 
     return number
 
 
 _count, _positive, _amount = at_least(0), at_least(1), at_least(0, float)
-_on_off = argparse.BooleanOptionalAction
+
+
+class Origin(NamedTuple):
+    """What run.json keeps of how the flags came about."""
+
+    command: list[str]
+    flags: dict[str, Any]  # Settled, as JSON, and with absolute paths.
+    automatic: list[str]  # Those that follow the hardware, and are settled again at a resume.
+    changed: dict[str, list[Any]]  # The recorded value and the new one.
+    continues: bool  # Whether this is a resume in the run's own folder.
 
 
 # fmt: off
@@ -63,7 +83,8 @@ class Flags:
     weight_decay: float = flag(0.01, "not on biases and norms (0.01)", type=_amount)
     warmup_steps: int = flag(0, "steps of linear warm-up (0)", type=_count)
     lr_schedule: str = flag("cosine", "(cosine)", choices=["cosine", "linear", "constant", "step"])
-    gamma: float = flag(0.7, "the step schedule's factor per epoch (0.7)", type=_amount)
+    gamma: float = flag(0.7, "the step schedule's factor per epoch (0.7)",
+        type=at_least(0, float, 10))
     max_grad_norm: float = flag(1.0, "clip to this; 0 only logs (1.0)", type=_amount)
     grad_norm_type: float = flag("2", "(2)", choices=["1", "2", "inf"])
 
@@ -90,7 +111,7 @@ class Flags:
     dry_run: int | None = flag(None, "print the plan for this many ranks, and exit",
         type=_positive, nargs="?", const=True, metavar="RANKS")
 
-    output_dir: Path = flag(None, "where the run writes (a new folder under runs/)", type=Path,
+    output_dir: Path = flag(None, "where the run writes (a new folder under runs/)",
         section="checkpoints")
     save_every: int = flag(0, "(only at the end)", type=_count, metavar="STEPS")
     keep_last: int | None = flag(None, "prune all but the newest N", type=_positive, metavar="N")
@@ -100,18 +121,22 @@ class Flags:
     async_save: bool = flag(False, "write checkpoints while training goes on")
     resume: Path | None = flag(None, "go on from this run or checkpoint (--output-dir)",
         nargs="?", const=True, metavar="FOLDER")
+    timeout: float = flag(DEFAULT_TIMEOUT, "give up on a rank that is silent for so long (1800)",
+        type=at_least(1, float, 10**8), metavar="SECONDS")
 
     eval_every: int = flag(0, "(only at the end)", type=_count, metavar="STEPS",
         section="evaluation and reports")
     eval_first: bool = flag(False, "also evaluate before the first step")
     eval_only: bool = flag(False, "evaluate --model or --resume, and train nothing")
-    run_validation: bool = flag(True, "evaluate at all", action=_on_off, name="--run_validation")
-    track_memory: bool = flag(True, "log peak memory", action=_on_off, name="--track_memory")
+    run_validation: bool = flag(True, "evaluate at all", name="--run_validation")
+    track_memory: bool = flag(True, "log peak memory", name="--track_memory")
     tensorboard: bool = flag(False, "also write the metrics as curves")
     profile: bool = flag(False, "write a trace of rank 0's second to fourth step")
 
 
-    ranks: int = 1  # No flag: those that were launched, or those that --dry-run plans for.
+    # No flags: the ranks that were launched, or that --dry-run plans for; and the rest of run.json.
+    ranks: int = 1
+    origin: Origin = Origin([], {}, [], {}, False)
 
     @property
     def sources(self) -> Sources:
@@ -131,7 +156,7 @@ class SummaryFlags(Flags):
 
     summary_column: str | None = flag(None, "its column (summary, or a well-known name)",
         section="summarization")
-    prefix: str = flag("summarize: ", "put before each text (%(default)r)")
-    max_target_length: int = flag(150, "tokens in a summary (150)", type=at_least(2))
+    prefix: str = flag("summarize: ", "put before each text (%(default)r)", type=str)
+    max_target_length: int = flag(150, "tokens in a summary (150)", type=at_least(2, high=2**16))
     rouge_examples: int = flag(8, "summaries to score at the end (8)", type=_count)
 # fmt: on

@@ -1,8 +1,11 @@
 """Start this rank's process group, and end all ranks with one message."""
 
+import atexit
 import logging
 import os
+import re
 import secrets
+import signal
 import sys
 import time
 import warnings
@@ -17,11 +20,13 @@ import transformers
 
 from ..errors import UserError
 from ..ranks import host_group, local_rank, local_ranks, together
-from . import cpu
+from . import cpu, folder, silence
 
 
 def launch(main: Callable[[], object]) -> None:
     """Run `main` on this rank: one of torchrun's, or the only one under plain `python`."""
+    if local_rank() > 0:  # Until there is something to save, Ctrl-C ends these without a word.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     cpu.use_huge_pages()
     # Offloaded gradients and checkpoints are CPU tensors, which NCCL cannot carry.
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
@@ -29,10 +34,13 @@ def launch(main: Callable[[], object]) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     _quiet_libraries()
     group = host_group()
+    watch = silence.Watch(store, rank, size)
+    atexit.register(watch.end)
     status = _exit_status(main)
     # torchrun kills all ranks once one fails, so none may leave before the message is out.
     with suppress(RuntimeError):
         dist.barrier(group, async_op=True).wait(timedelta(minutes=1))
+        watch.end()
         dist.destroy_process_group()
     sys.exit(status)
 
@@ -46,6 +54,16 @@ def _exit_status(main: Callable[[], object]) -> str | int | None:
         return 1
     except SystemExit as stop:
         return stop.code
+    except RuntimeError as error:  # gloo has no error types of its own.
+        if re.search(r"gloo.*Timed out", str(error)):
+            sys.exit(
+                "error: another rank has been silent. Check it and --resume, or raise --timeout."
+            )
+        if re.search(r"gloo.*(Connection (closed|reset)|Broken pipe)", str(error)):
+            sys.exit("error: another rank has ended. Its output has the cause.")
+        raise
+    finally:
+        folder.release()
     return 0
 
 

@@ -4,8 +4,11 @@ import hashlib
 import json
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from torch.distributed.checkpoint import FileSystemReader
 
 from ..errors import UserError
 
@@ -38,9 +41,10 @@ def publish(draft: Path, folder: Path) -> None:
 
 def discard(folder: Path) -> None:
     """Rename first, so that a kill leaves no half of a folder under its name."""
-    trash = folder.with_name(".discarded")
-    shutil.rmtree(trash, ignore_errors=True)
-    if folder.exists():
+    if folder.is_dir() and not any(folder.iterdir()):
+        folder.rmdir()
+    elif folder.exists():
+        shutil.rmtree(trash := folder.with_name(".discarded"), ignore_errors=True)
         shutil.rmtree(folder.rename(trash))
 
 
@@ -87,4 +91,16 @@ def find_damage(folder: Path, share: slice = slice(None)) -> str | None:
                 return f"{name} does not match its checksum"
         except OSError as error:
             return f"{name} cannot be read: {error.strerror}"
-    return None
+    return None if share.start else _unlisted(folder, manifest)
+
+
+def _unlisted(folder: Path, manifest: Manifest) -> str | None:
+    needed = {"config.json", "state.safetensors" if manifest.get("form") == "full" else ".metadata"}
+    # It is a pickle, so it is opened only if it matches its checksum.
+    if ".metadata" in needed and (expected := manifest["files"].get(".metadata")):
+        with suppress(OSError):  # The rank whose share it is reports that.
+            if checksum(folder / ".metadata") == expected:
+                places = FileSystemReader(folder).read_metadata().storage_data.values()
+                needed |= {place.relative_path for place in places}
+    missing = sorted(needed - set(manifest["files"]))
+    return f"manifest.json lacks {missing[0]}" if missing else None

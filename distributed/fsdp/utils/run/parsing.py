@@ -1,27 +1,31 @@
-"""Read the flags, refuse what cannot work, and settle the defaults that depend on others."""
+"""Read the flags. Those of a resumed run stand in for any that are not given."""
 
 import argparse
-import secrets
-import time
+import os
+import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from dataclasses import Field, fields
-from importlib.util import find_spec
+from itertools import combinations
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-import torch
-import torch.distributed as dist
-
 from ..errors import UserError
-from ..mixed_precision import choose_precision
-from ..models.opening import input_length, read_config
-from ..ranks import gather, local_ranks, say
-from .flags import Flags
-from .launching import select_device
-from .resuming import choose_checkpoint, saved_batch_size
+from ..mixed_precision import DTYPES
+from ..ranks import say
+from . import settling, silence
+from .flags import Flags, Origin
+from .record import recorded_flags
+from .resuming import run_folder
 
 _F = TypeVar("_F", bound=Flags)
+_THIS_TIME_ONLY = "output_dir", "resume", "eval_only", "dry_run", "profile"
+_FOLLOW_THE_HARDWARE = "device", "precision", "shard_size", "test_batch_size"
+# Recorded flags that give way to other hardware or to a given flag; the earlier, the sooner.
+_YIELDING = """
+    shard_size backward_prefetch min_params max_wrap_depth device max_inflight_gathers fsdp_version
+    cpu_offload reduce_dtype precision tensorboard eval_first eval_every keep_best run_validation
+"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,20 +36,46 @@ class _Parser(argparse.ArgumentParser):
 def read_flags(
     kind: type[_F], argv: Sequence[str] | None, description: str | None, **defaults: Any
 ) -> _F:
-    """The record of a run. Its `resume` is the sound checkpoint to go on from, if any."""
-    args = _make_parser(fields(kind), description, defaults).parse_args(argv)
-    _settle_layout(args)
-    args.resume = _settle_checkpoint(args)
+    """The flags, settled. `resume` is then the sound checkpoint to go on from, if any."""
+    parser = make_parser(fields(kind), description, defaults)
+    defaults = vars(parser.parse_args([]))
+    given = vars(parser.parse_args(argv, Namespace(**dict.fromkeys(defaults))))
+    given = {name: value for name, value in given.items() if value is not None}
+    folder = given.get("resume") and run_folder(given["resume"], given.get("output_dir"))
+    if folder and (given["resume"] is True or Path(given["resume"]) == folder):
+        given.setdefault("output_dir", folder)
+    recorded = recorded_flags(folder) if folder else {}
+    if "epochs" in given or "max_steps" in given:
+        given = {"epochs": None, "max_steps": None} | given
+    if recorded and _portable(given).get("val_data", recorded["val_data"]) != recorded["val_data"]:
+        given.setdefault("val_split", None)
+
+    asked, args = _first_that_works(defaults, recorded, given)
+    silence.set_timeout(args.timeout)
+    args.resume = settling.settle_checkpoint(args)
+    settling.settle_length(args)
+    settling.warn_of_idle_offload(args)
     args.grad_norm_type = float(args.grad_norm_type)
-    config = read_config(args.model)
-    args.max_length = input_length(config, args.max_length)
-    if args.precision.compute == torch.float16 and "t5" in config.model_type:
-        say("warning: pretrained T5 models overflow in fp16. Prefer --precision bf16.")
-    _warn_of_idle_offload(args)
-    return kind(**vars(args))
+
+    settled = {name: getattr(args, name) for name in ("max_length", "global_batch_size")}
+    asked = {k: x for k, x in _portable(asked | settled).items() if k not in _THIS_TIME_ONLY}
+    changed = {k: [x, asked[k]] for k, x in recorded.items() if asked.get(k, x) != x}
+    for name, (was, now) in changed.items():
+        say(f"Changed: --{name.replace('_', '-')} was {was}, and is {now}")
+    hardware = {name: getattr(args, name) for name in _FOLLOW_THE_HARDWARE}
+    hardware["device"] = args.device.type
+    hardware["precision"] = next(k for k, x in DTYPES.items() if x == args.precision.compute)
+    origin = Origin(
+        command=[sys.argv[0], *(sys.argv[1:] if argv is None else argv)],
+        flags=asked | hardware,
+        automatic=[name for name in hardware if asked[name] == defaults[name]],
+        changed=changed,
+        continues=bool(folder) and folder.resolve() == args.output_dir.resolve(),  # type: ignore[union-attr]
+    )
+    return kind(**vars(args), origin=origin)
 
 
-def _make_parser(
+def make_parser(
     flags: Iterable[Field[Any]], description: str | None, defaults: dict[str, Any]
 ) -> argparse.ArgumentParser:
     parser = _Parser(description=description, allow_abbrev=False)
@@ -59,75 +89,24 @@ def _make_parser(
     return parser
 
 
-def _settle_layout(args: Namespace) -> None:
-    args.device = select_device("auto" if args.dry_run else args.device)
-    _check_combinations(args)
-
-    args.dry_run = dist.get_world_size() if args.dry_run is True else args.dry_run
-    args.ranks = args.dry_run or dist.get_world_size()
-    node = min(8, args.ranks) if args.dry_run else min(gather(local_ranks()))
-    sizes = {"hybrid": args.shard_size or node, "none": 1}
-    args.shard_size = sizes.get(args.sharding, args.ranks)
-    if args.ranks % args.shard_size:
-        raise UserError(
-            f"{args.ranks} rank(s) do not make shard groups of {args.shard_size}. "
-            "Pass a --shard-size that divides the number of ranks."
-        )
-    args.precision = choose_precision(args.precision, args.reduce_dtype, args.device)
-    args.test_batch_size = args.test_batch_size or args.batch_size
-    args.activation_checkpointing = args.activation_checkpointing or int(args.activation_offload)
-    if args.output_dir is None:
-        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-        args.output_dir = Path("runs", gather(name)[0])
+def _first_that_works(
+    defaults: dict[str, Any], recorded: dict[str, Any], given: dict[str, Any]
+) -> tuple[dict[str, Any], Namespace]:
+    """The flags with as few recorded ones dropped as can be: as asked, and as settled."""
+    recorded = {k: x for k, x in recorded.items() if defaults.get(k, x) != x and k not in given}
+    yielding, errors = [name for name in _YIELDING.split() if name in recorded], []
+    for count in range(len(yielding) + 1):
+        for dropped in combinations(yielding, count):
+            asked = defaults | {k: x for k, x in recorded.items() if k not in dropped} | given
+            try:
+                settling.settle_layout(args := Namespace(**asked))
+                return asked, args
+            except UserError as error:
+                errors.append(error)
+    raise errors[0]
 
 
-def _settle_checkpoint(args: Namespace) -> Path | None:
-    """The checkpoint to resume, which also has the default global batch size."""
-    chosen = choose_checkpoint(args.output_dir, args.resume, args.eval_only, args.dry_run)
-    default = saved_batch_size(chosen) or args.batch_size * args.ranks
-    args.global_batch_size = args.global_batch_size or default
-    return chosen
-
-
-def _warn_of_idle_offload(args: Namespace) -> None:
-    if args.device.type == "cpu" and (args.activation_offload or args.cpu_offload):
-        say("warning: the device is the host, so offloading runs but saves no memory.")
-
-
-def _check_combinations(args: Namespace) -> None:
-    fsdp1 = args.fsdp_version == 1
-    faults = {
-        "--shard-size needs --sharding hybrid.": args.shard_size and args.sharding != "hybrid",
-        "--min-params needs --wrap size.": args.min_params and args.wrap != "size",
-        "--max-wrap-depth needs --wrap block or size.": args.max_wrap_depth and args.wrap == "root",
-        "--backward-prefetch is FSDP1's. Under FSDP2, use --max-inflight-gathers.": (
-            args.backward_prefetch and not fsdp1
-        ),
-        "FSDP1's limiter is only on or off: pass --max-inflight-gathers 2 or 0.": (
-            fsdp1 and args.max_inflight_gathers not in (0, 2)
-        ),
-        "FSDP1 offloads only from a GPU. Drop --cpu-offload, or use --fsdp-version 2.": (
-            fsdp1 and args.cpu_offload and args.device.type == "cpu" and not args.dry_run
-        ),
-        "--resume needs a checkpoint, or the --output-dir to look in.": (
-            args.resume is True and args.output_dir is None
-        ),
-        "--val-data needs --train-data, or --eval-only.": (
-            args.val_data and not args.train_data and not args.eval_only
-        ),
-        "ROUGE needs `pip install rouge-score`. Or pass --rouge-examples 0.": (
-            getattr(args, "rouge_examples", 0) and not find_spec("rouge_score")
-        ),
-        "--tensorboard needs `pip install tensorboard`.": (
-            args.tensorboard and not find_spec("tensorboard")
-        ),
-        "--train-split needs --train-data.": args.train_split and not args.train_data,
-        "--val-split needs --val-data.": args.val_split and not args.val_data,
-        "--no-run_validation rules out --eval-only, --eval-first, --eval-every and --keep-best.": (
-            not args.run_validation
-            and (args.eval_only or args.eval_first or args.eval_every or args.keep_best)
-        ),
-    }
-    for message, found in faults.items():
-        if found:
-            raise UserError(message)
+def _portable(flags: dict[str, Any]) -> dict[str, Any]:
+    """With paths that hold from any working folder. Hub ids stay as they are."""
+    paths = {k: os.path.expanduser(flags.get(k) or "") for k in ("model", "train_data", "val_data")}
+    return flags | {k: os.path.abspath(path) for k, path in paths.items() if os.path.exists(path)}

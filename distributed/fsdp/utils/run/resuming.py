@@ -2,15 +2,15 @@
 
 import json
 import re
-import secrets
-import time
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
+from ..data import Splits
 from ..errors import UserError
 from ..ranks import gather, say, together
+from .folder import claim
 from .manifest import Manifest, find_damage, read_manifest
 
 # Config entries that say where a model came from, and not what it computes.
@@ -23,25 +23,55 @@ def list_checkpoints(output_dir: Path) -> list[Path]:
     return sorted(path for path in found if re.fullmatch(r"step-\d{8}", path.name))
 
 
+def run_folder(resume: str | bool, output_dir: str | None) -> Path | None:
+    """The folder of the run that --resume names, by itself or by one of its checkpoints."""
+    if isinstance(resume, bool):
+        return Path(output_dir) if output_dir else None
+    named = Path(resume)
+    found = None
+    if dist.get_rank() == 0:
+        if (named / "run.json").exists() or (named / "checkpoints").is_dir():
+            found = named
+        elif named.resolve().parent.name == "checkpoints":
+            found = named.resolve().parent.parent
+    return gather(found)[0]
+
+
 def choose_checkpoint(
     output_dir: Path, resume: Path | str | bool | None, eval_only: bool, dry_run: bool
 ) -> Path | None:
-    """The sound checkpoint that --resume asks for. True asks for the newest."""
-    own = gather(list_checkpoints(output_dir))[0]
-    chosen = None
-    if resume is True:
-        chosen = _newest_sound(own, output_dir, eval_only)
-    elif resume:
-        chosen = Path(resume)
-        if damage := _damage(chosen):
-            raise UserError(f"cannot resume from {chosen}: {damage}. Name a sound step-* folder.")
-    continues = chosen and any(chosen.resolve() == path.resolve() for path in own)
-    if own and not (continues or eval_only or dry_run):
+    """The sound checkpoint that --resume asks for: of a run's folder, the newest."""
+    if not dry_run:
+        claim(output_dir)
+    chosen = output_dir if resume is True else Path(resume) if resume else None
+    if chosen and (resume is True or run_folder(str(chosen), None) == chosen):
+        chosen = _newest_sound(chosen, eval_only)
+    elif chosen and (damage := _damage(chosen)):
         raise UserError(
-            f"{output_dir} already holds a run's checkpoints. Pass a bare --resume to "
-            "go on with that run, or another --output-dir."
+            f"cannot resume from {chosen}: {damage}. Name a run's folder, or a sound step-* folder."
         )
+    if not (eval_only or dry_run):
+        require_unused(output_dir, chosen)
     return chosen
+
+
+def require_unused(output_dir: Path, resumed: Path | None) -> None:
+    """Only the run that a folder's checkpoints belong to may add to them, or to its model."""
+    with together():
+        own = list_checkpoints(output_dir) if dist.get_rank() == 0 else None
+        if own is None or (resumed and resumed.resolve() in map(Path.resolve, own)):
+            return
+        if own:
+            raise UserError(
+                f"{output_dir} already holds a run's checkpoints. Pass a bare --resume to "
+                "go on with that run, or another --output-dir."
+            )
+        export = output_dir / "model"
+        if export.is_file() or any(export.glob("*")):
+            raise UserError(
+                f"{export} is not this run's, and its export would go there. "
+                "Move it, or pass another --output-dir."
+            )
 
 
 def saved_batch_size(checkpoint: Path | None) -> int | None:
@@ -49,7 +79,9 @@ def saved_batch_size(checkpoint: Path | None) -> int | None:
     return manifest["run"]["--global-batch-size"] if manifest else None
 
 
-def _newest_sound(own: list[Path], output_dir: Path, eval_only: bool) -> Path | None:
+def _newest_sound(output_dir: Path, eval_only: bool) -> Path | None:
+    # Only rank 0 looks: another node would cache, on NFS, that the folder does not exist yet.
+    own = gather(list_checkpoints(output_dir) if dist.get_rank() == 0 else None)[0]
     for folder in reversed(own):
         if not (damage := _damage(folder)):
             return folder
@@ -75,8 +107,15 @@ def _damage(folder: Path) -> str | None:
     return next(filter(None, gather(damage)), None)
 
 
-def identify(model: Any, data_digest: str, max_length: int, seed: int, batch_size: int) -> Manifest:
+def identify(model: Any, splits: Splits, max_length: int, seed: int, batch_size: int) -> Manifest:
     """What decides a run. Call this before sharding, while the model has its first weights."""
+    decisive = describe_run(model, splits.digest, max_length, seed, batch_size)
+    return decisive | {"validation": splits.validation_about}  # Which a resume may change.
+
+
+def describe_run(
+    model: Any, data_digest: str, max_length: int, seed: int, batch_size: int
+) -> Manifest:
     embeddings = model.get_input_embeddings().weight
     # A few values tell apart two pretrained models of one shape, wherever they are stored.
     sample = "fresh" if embeddings.is_meta else embeddings[-1, :4].tolist()
@@ -98,7 +137,7 @@ def require_same_run(folder: Path, run: Manifest, config: Any) -> None:
         then["model_type"] = json.loads((folder / "config.json").read_text())["model_type"]
     now = json.loads(config.to_json_string(use_diff=False))
     pairs = {f"--model ({k})": (then.get(k), now[k]) for k in now if k not in _PROVENANCE}
-    pairs |= {name: (saved[name], value) for name, value in run.items()}
+    pairs |= {name: (saved[name], value) for name, value in run.items() if name != "validation"}
     differences = [
         f"{name} was {was}, and is {new}" for name, (was, new) in pairs.items() if was != new
     ]
@@ -106,24 +145,4 @@ def require_same_run(folder: Path, run: Manifest, config: Any) -> None:
         raise UserError(
             f"{folder} is from another run: {'; '.join(differences[:6])}. Use its settings, "
             "or start a new run from its export."
-        )
-
-
-def require_shared(output_dir: Path) -> None:
-    """Make the output folder, and fail now, not at the first save, if a node cannot use it."""
-    probe = output_dir / gather(f".probe-{secrets.token_hex(8)}")[0]
-    with together(f"cannot write to {output_dir}: {{}}. Pass another --output-dir."):
-        if dist.get_rank() == 0:
-            output_dir.mkdir(parents=True, exist_ok=True)
-            probe.write_text("probe")
-    deadline = time.monotonic() + 5  # A network file system may take a moment.
-    while not probe.exists() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    seen = gather(probe.exists())
-    if dist.get_rank() == 0:
-        probe.unlink()
-    if not all(seen):
-        raise UserError(
-            f"rank {seen.index(False)} does not see what rank 0 wrote to {output_dir}. "
-            "Put --output-dir on a file system that all nodes share."
         )

@@ -1,7 +1,10 @@
 """A run's checkpoints: resumed, written atomically, pruned, and saved once more on a signal."""
 
+import os
+import shlex
 import shutil
-import tempfile
+import sys
+from bisect import insort
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -13,8 +16,18 @@ import torch.distributed as dist
 
 from .. import checkpoint
 from ..ranks import gather, host_group, say, together
-from .manifest import Manifest, checksum, discard, publish, read_manifest, sync, write_manifest
-from .resuming import list_checkpoints, require_same_run, require_shared
+from . import folder as output
+from .manifest import (
+    Manifest,
+    checksum,
+    discard,
+    find_damage,
+    publish,
+    read_manifest,
+    sync,
+    write_manifest,
+)
+from .resuming import list_checkpoints, require_same_run, require_unused
 from .stopping import Stopped, noting_signals
 
 
@@ -50,9 +63,12 @@ class Checkpoints(ExitStack):
         self._saved_step: int | None = None
         if resume_from:
             self._load(resume_from)
-        require_shared(output_dir)
+        output.require_shared(output_dir)
+        output.claim(output_dir)
+        self.callback(output.release)
         if eval_only:
             return
+        require_unused(output_dir, resume_from)  # Another run may have come since the first look.
         if resume_from and resume_from.resolve().parent == self._folder.resolve():
             self._saved_step = state.step
             self._set_aside_later()
@@ -72,17 +88,24 @@ class Checkpoints(ExitStack):
         with together(self._failure):
             for folder in list_checkpoints(self._output_dir) if dist.get_rank() == 0 else []:
                 if int(folder.name.removeprefix("step-")) > self._state.step:
-                    aside = self._output_dir / "set-aside"
-                    aside.mkdir(exist_ok=True)
-                    place = folder.replace(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=aside))
-                    say(f"Moved {folder} to {place}")
+                    output.set_aside(folder, self._output_dir)
 
     def _leave(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, Stopped):
             self.save()
         self.wait()
         if isinstance(error, Stopped):
-            say(f"{error.name}: saved step {self._state.step}. Go on with --resume.")
+            go_on = f"Go on with --resume {shlex.quote(str(self._output_dir))}"
+            say(f"{error.name}: saved step {self._state.step}. {go_on}")
+        if self._keep[1] and (error is None or isinstance(error, Stopped)) and dist.get_rank() == 0:
+            self._name_the_best()
+
+    def _name_the_best(self) -> None:
+        for loss, folder in self._ranked().get(self._digest(self._identity), [])[:1]:
+            exporter = Path(__file__).parents[2] / "export_checkpoint.py"
+            words = sys.executable, exporter, folder, output.unused(self._output_dir / "best-model")
+            say(f"The best checkpoint is {folder}, with validation loss {loss:.4f}. To export it:")
+            say(f"  {shlex.join(map(str, words))}")
 
     def saved(self) -> bool:
         """Whether the present step has a checkpoint in this folder, or is getting one."""
@@ -127,8 +150,11 @@ class Checkpoints(ExitStack):
     def _amend(self, step: int, validation_loss: float | None) -> None:
         folder = self._folder / f"step-{step:08d}"
         with together(self._failure, OSError, self._group):
-            if dist.get_rank() == 0 and (manifest := read_manifest(folder)):
-                write_manifest(folder, manifest | {"validation_loss": validation_loss})
+            manifest = read_manifest(folder) if dist.get_rank() == 0 else None
+            # A loss that it has, perhaps on other data, may be why it is kept.
+            if manifest and manifest["validation_loss"] is None:
+                news = {"validation_loss": validation_loss, "run": self._identity}
+                write_manifest(folder, manifest | news)
                 self._prune()
 
     def _write(self, tensors: checkpoint.Tensors, fields: Manifest) -> None:
@@ -150,6 +176,8 @@ class Checkpoints(ExitStack):
             with together(self._failure, OSError, group):
                 if rank == 0:
                     write_manifest(draft, {**fields, "run": self._identity, "files": sums})
+                    if damage := find_damage(draft, slice(0)):  # Rank 0 may not see all files.
+                        raise OSError(damage)
                     if (log := self._output_dir / "metrics.jsonl").exists():
                         sync(log)  # A resume counts on the lines up to this step.
                     publish(draft, self._folder / f"step-{fields['step']:08d}")
@@ -158,15 +186,32 @@ class Checkpoints(ExitStack):
             if rank == 0:
                 shutil.rmtree(draft, ignore_errors=True)
 
+    @staticmethod
+    def _digest(identity: Manifest) -> str | None:
+        return identity.get("validation", {}).get("digest")
+
+    def _ranked(self) -> dict[str | None, list[tuple[float, Path]]]:
+        """For each set of validation data, the checkpoints scored on it, the best first."""
+        ranked: dict[str | None, list[tuple[float, Path]]] = {}
+        for path in list_checkpoints(self._output_dir):
+            about = read_manifest(path) or {}
+            if about.get("validation_loss") is not None and not about.get("interim"):
+                entry = about["validation_loss"], path
+                insort(ranked.setdefault(self._digest(about["run"]), []), entry)
+        return ranked
+
     def _prune(self) -> None:
-        """The newest, just written and so sound, always stays."""
+        """The newest, just written and so sound, always stays. So does what has no manifest."""
         last, best = self._keep
-        found = {path: read_manifest(path) or {} for path in list_checkpoints(self._output_dir)}
-        regular = [path for path, manifest in found.items() if not manifest.get("interim")]
-        losses = [(found[path].get("validation_loss"), path) for path in regular]
-        ranked = [path for _, path in sorted(pair for pair in losses if pair[0] is not None)]
-        kept = regular[-(last or 1) :] + ranked[: best or 0] if last or best else regular
-        for folder in set(list(found)[:-1]) - set(kept):
+        folders = list_checkpoints(self._output_dir)
+        found = {path: about for path in folders if (about := read_manifest(path))}
+        kept = [path for path, about in found.items() if not about.get("interim")]
+        if last or best:
+            winners = [path for group in self._ranked().values() for _, path in group[: best or 0]]
+            kept = kept[-(last or 1) :] + winners
+        for folder in set(found) - {*kept, folders[-1], *filter(Path.is_symlink, found)}:
+            for name in set(os.listdir(folder)) - {"manifest.json", *found[folder]["files"]}:
+                output.set_aside(folder / name, self._output_dir)
             discard(folder)
 
     def finish(self, validation_loss: float | None = None) -> None:
@@ -175,11 +220,11 @@ class Checkpoints(ExitStack):
             return
         self.save(validation_loss)
         self.wait()
-        draft, folder = self._output_dir / ".partial", self._output_dir / "model"
+        draft, folder = self._output_dir / ".model.partial", self._output_dir / "model"
         if dist.get_rank() == 0:
             shutil.rmtree(draft, ignore_errors=True)
-        checkpoint.export_model(self._state.model, self._tokenizer, draft)
+        checkpoint.export_model(self._state.model, self._tokenizer, draft, self._group)
         with together(self._failure):
             if dist.get_rank() == 0:
-                publish(draft, folder)
+                output.put(draft, folder, self._output_dir)
         say(f"Saved the model to {folder}")

@@ -1,5 +1,6 @@
 """Let a signal to any rank stop all ranks at the same place."""
 
+import os
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,9 @@ from ..ranks import host_group
 
 _SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1
 _received: list[int] = []
+# torchrun dies of a signal that it does not pass on, such as SIGUSR1, and leaves its ranks running.
+_TORCHRUN = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+_ORPHANED = 127
 
 
 class Stopped(SystemExit):
@@ -19,7 +23,7 @@ class Stopped(SystemExit):
 
     def __init__(self, number: int):
         super().__init__(128 + number)
-        self.name = signal.Signals(number).name
+        self.name = "torchrun has ended" if number == _ORPHANED else signal.Signals(number).name
 
 
 @contextmanager
@@ -37,7 +41,8 @@ def noting_signals() -> Iterator[None]:
 
 def received() -> int:
     """The signal that this rank has noted, or 0."""
-    return _received[0] if _received else 0
+    orphaned = _TORCHRUN not in (None, os.getppid())
+    return _received[0] if _received else _ORPHANED * orphaned
 
 
 def stop_if_asked() -> None:

@@ -1,31 +1,22 @@
 """Generate a summary for each example, and score them with ROUGE."""
 
-import json
-from pathlib import Path
 from typing import Any
-
-import torch.distributed as dist
 
 from ..data.batching import Batches
 from ..models.generation import generate
-from ..ranks import say, together
+from ..ranks import say
 from .stopping import stoppable
 
 
 def score_summaries(
-    model: Any, tokenizer: Any, batches: Batches, max_new_tokens: int, output_dir: Path
-) -> dict[str, float]:
-    """Mean ROUGE F1 with stemming, out of 100 as in papers. Writes predictions.jsonl."""
+    model: Any, tokenizer: Any, batches: Batches, max_new_tokens: int
+) -> dict[str, Any]:
+    """Mean ROUGE F1 with stemming, out of 100 as in papers. And the `predictions`."""
     from rouge_score import rouge_scorer, tokenizers  # Slow to import, and only needed here.
 
     outputs = generate(model, stoppable(batches), max_new_tokens)
     predictions = tokenizer.batch_decode(outputs, skip_special_tokens=True)
     pairs = list(zip(batches.dataset["summary"], predictions, strict=True))
-    path = output_dir / "predictions.jsonl"
-    with together(f"cannot write {path}: {{}}. Free some space, and --resume."):
-        if dist.get_rank() == 0:
-            rows = [{"reference": wanted, "prediction": made} for wanted, made in pairs]
-            path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     for wanted, made in pairs[:2]:
         say(f"  reference:  {' '.join(wanted.split())[:300]}\n  prediction: {made[:300]}")
     kinds = ["rouge1", "rouge2", "rougeL"]
@@ -33,4 +24,5 @@ def score_summaries(
         kinds, tokenizer=tokenizers.DefaultTokenizer(use_stemmer=True)
     )
     scores = [scorer.score(wanted, made) for wanted, made in pairs]
-    return {kind: 100 * sum(s[kind].fmeasure for s in scores) / len(scores) for kind in kinds}
+    means = {kind: 100 * sum(s[kind].fmeasure for s in scores) / len(scores) for kind in kinds}
+    return {**means, "predictions": [{"reference": a, "prediction": b} for a, b in pairs]}
