@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # ./run_examples.sh [t5|bert|gpt2] [script flags]   train the pretrained models briefly
-# ./run_examples.sh smoke [--require-gpu]           check tiny models, with no network
+# ./run_examples.sh smoke [--require-gpu [N]]       check tiny models, with no network
+# ./run_examples.sh gpu-report [--device cpu]       check and time the GPUs, with no network
 # ./run_examples.sh test [pytest flags]             run the tests
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -13,7 +14,7 @@ choose_python() {
     "$python" "$root/tools/check_requirements.py" "$root/$1" 2>/dev/null && return
   done
   if [[ ${2:-} == offline ]]; then
-    echo "error: smoke installs nothing. Run: pip install -r $root/$1" >&2
+    echo "error: this installs nothing. Run: pip install -r $root/$1" >&2
     "$active" "$root/tools/check_requirements.py" "$root/$1"
   fi
   echo "Installing $1 into $root/.venv" >&2
@@ -23,8 +24,9 @@ choose_python() {
 
 export PYTHONPATH=$root/distributed/fsdp${PYTHONPATH:+:$PYTHONPATH}
 case ${1:-} in
-  -h | --help) sed -n '2,4s/^# //p' "${BASH_SOURCE[0]}" ;;
+  -h | --help) sed -n '2,5s/^# //p' "${BASH_SOURCE[0]}" ;;
   test) choose_python requirements-test.txt; cd "$root"; exec "$python" -m pytest "${@:2}" ;;
   smoke) choose_python requirements.txt offline; exec "$python" "$root/tools/smoke.py" "${@:2}" ;;
+  gpu-report) choose_python requirements.txt offline; exec "$python" "$root/tools/gpu_report.py" "${@:2}" ;;
   *) choose_python requirements.txt; exec "$python" "$root/tools/demo.py" "$@" ;;
 esac

@@ -78,7 +78,7 @@ def joined(results, step, kind):
 
 def stock_loss(model, examples):
     def padded(key, value):
-        rows = [torch.tensor(example[key]) for example in examples]
+        rows = [torch.tensor(example[key]).long() for example in examples]
         return pad_sequence(rows, batch_first=True, padding_value=value)
 
     ids = padded("input_ids", -100)

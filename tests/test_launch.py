@@ -120,8 +120,25 @@ def _run_examples(*words, cwd=None, **settings):
 
 def test_the_smoke_run():
     assert succeeds(_run_examples("smoke")).count("pass  pass  pass") >= 4
-    refused = _run_examples("smoke", "--require-gpu", CUDA_VISIBLE_DEVICES="")
-    assert "sees no GPU" in refused.communicate()[0] and refused.returncode == 1
+    refused = _run_examples("smoke", "--require-gpu", 2, CUDA_VISIBLE_DEVICES="")
+    assert "2, but PyTorch sees no GPU" in refused.communicate()[0] and refused.returncode == 1
+
+
+def test_the_gpu_report_on_a_cpu(tmp_path):
+    succeeds(_run_examples("gpu-report", "--device", "cpu", "--ranks", 1, cwd=tmp_path))
+    report = (tmp_path / "gpu-report.md").read_text()
+    assert "One rank shards nothing" in report and "FAIL" not in report
+    assert len(re.findall(r"ours \| pass \| [\d,]+ .* \d+\.\d\dx", report)) == 4
+    assert report.count("gradient norm within") == 3 and "smoke: bf16 | pass" in report
+
+
+def test_cases_go_on_after_one_fails(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    from cases import run_cases
+
+    cases = {"bad": ("math:sqrt", [-1]), "good": ("math:sqrt", [4])}
+    assert run_cases(cases, 1) == {"good": 2}
+    assert "bad failed" in capsys.readouterr().err
 
 
 def test_the_demo_ends_with_its_table_or_fails(lab, tmp_path):

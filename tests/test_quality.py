@@ -101,7 +101,7 @@ def test_accuracy_of_an_export_and_of_a_checkpoint(lab):
     model, hits = AUTO["bert"].from_pretrained(trained / "model"), []
     for example in run.results[0]:
         labels = torch.tensor(example["labels"])
-        guesses = model(torch.tensor([example["input_ids"]])).logits[0].argmax(1)
+        guesses = model(torch.tensor(example["input_ids"])[None]).logits[0].argmax(1)
         hits += (guesses == labels)[labels != -100].tolist()
     assert any(hits)
     flags = f"--eval-only --resume {trained}/checkpoints/step-00000030 --val-data {lab.train_data}"

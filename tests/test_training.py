@@ -344,3 +344,16 @@ def _in_the_folder(folder, function):
 
 def test_the_flags_are_settled_and_then_fixed(lab):
     assert on_ranks(2, _in_the_folder, lab.folder / "gpt2", _flags_of_a_run)[0] == (512, 8, 2.0)
+
+
+def test_masks_and_order_are_those_of_the_release():
+    """Or a released checkpoint would go on with other batches."""
+    from fixtures.released import BERT_training as released
+
+    ids, ordinary = np.arange(300), np.arange(290, 4, -1)
+    then = released.make_example({"input_ids": ids}, np.random.default_rng(0), 4, ordinary)
+    for row in (ids, ids.tolist()):
+        now = BERT_training.make_example({"input_ids": row}, np.random.default_rng(0), 4, ordinary)
+        assert {name: list(x) for name, x in now.items()} == then
+    (first, _), _ = on_ranks(1, _epochs, 1, True)[0]
+    assert [row for row, _ in first[::40]] == [111, 50, 104, 75, 39, 174]

@@ -38,7 +38,7 @@ def main() -> None:
     words = sys.argv[1:]
     examples = [words.pop(0)] if words and not words[0].startswith("-") else list(_BRIEF)
     if examples[0] not in _BRIEF:
-        sys.exit(f"error: no example is named {examples[0]}. Choose t5, bert, gpt2, smoke or test.")
+        sys.exit(f"error: nothing is named {examples[0]}. See --help.")
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--output-dir", type=Path)
     args, flags = parser.parse_known_args(words)

@@ -17,7 +17,7 @@ from transformers.models.bert.modeling_bert import BertForMaskedLM, BertLayer
 from utils import data, fsdp1, models
 from utils.activation_checkpointing import checkpoint_activations
 from utils.checkpoint import TrainState
-from utils.data import IGNORE, Batch, Batches, Document, Example
+from utils.data import Batch, Batches, Document, Example
 from utils.gradients import accumulate, clip_gradients, count_targets, decay_groups
 from utils.initialization import materializer
 from utils.loss import Loss
@@ -36,16 +36,8 @@ def tokenize(documents: Iterable[Document], tokenizer: Any, max_length: int) -> 
 def make_example(
     row: dict[str, Any], random: np.random.Generator, mask_id: int, ordinary: np.ndarray
 ) -> Example:
-    """Predict 15% of the `ordinary` tokens: 80% of them masked, 10% replaced, 10% unchanged.
-
-    `random` is seeded by the example and the epoch in training, and by the example alone in
-    evaluation.
-    """
-    ids = np.array(row["input_ids"])
-    chosen = (random.random(len(ids)) < 0.15) & np.isin(ids, ordinary)
-    roll, others = random.random(len(ids)), random.choice(ordinary, len(ids))
-    inputs = np.select([chosen & (roll < 0.8), chosen & (roll < 0.9)], [mask_id, others], ids)
-    return {"input_ids": inputs.tolist(), "labels": np.where(chosen, ids, IGNORE).tolist()}
+    """`random` is seeded by the example and, in training, by the epoch."""
+    return data.mask_tokens(row["input_ids"], random, 0.15, mask_id, ordinary)
 
 
 def summed_loss(model: Any, batch: Batch) -> Loss:

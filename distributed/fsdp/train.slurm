@@ -4,6 +4,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -11,6 +12,10 @@
 
 # Seconds that ranks get to save after SIGTERM. torchrun's --shutdown-timeout, as a variable.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240
+# torchrun would leave each rank one core, too few for an offloaded optimizer.
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$(((SLURM_CPUS_ON_NODE + 7) / 8))}
+# If a node's name leads to another network than the cluster's, or to 127.0.1.1, also set
+# GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. With a warm model cache, set HF_HUB_OFFLINE=1.
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
 # A requeued job keeps its id, so it finds its own checkpoints.

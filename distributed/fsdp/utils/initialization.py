@@ -24,8 +24,10 @@ def materializer(model: nn.Module, seed: int) -> Callable[[nn.Module], None]:
         for tensor in _tensors(unit).values():
             if tensor.is_meta:
                 torch.utils.swap_tensors(tensor, _fresh(skeleton, names[id(tensor)], seed))
-            if isinstance(tensor, nn.Parameter) and tensor.dtype != torch.float32:
-                tensor.data = tensor.data.float()
+            if (
+                type(tensor) is nn.Parameter
+            ):  # A file may hold a transposed view, which FSDP refuses.
+                tensor.data = tensor.data.float().contiguous()
 
     return materialize
 

@@ -1,5 +1,6 @@
 from argparse import Namespace
 from collections.abc import Iterator
+from typing import Any
 
 from datasets import Dataset
 
@@ -14,6 +15,9 @@ class Batches(batching.Batches):
         else:
             sizes = args.test_batch_size, None, None
         super().__init__(make_example, args.device, args.max_length, dataset, *sizes)
+
+    def _read(self, numbers: list[int]) -> list[dict[str, Any]]:
+        return [self.dataset[number] for number in numbers]
 
     def at(self, step: int) -> Iterator[Batch]:  # type: ignore[override]
         return self._make(step)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 import torch.distributed as dist
 from datasets import Dataset
@@ -16,7 +17,7 @@ from .progress import progress
 IGNORE = -100  # The label of a position that has no target.
 _POOL = 50  # Batches sorted by length together. More would pad less, and shuffle less.
 
-Example = dict[str, list[int]]
+Example = dict[str, Any]  # Lists or arrays of token ids.
 MakeExample = Callable[[dict[str, Any], np.random.Generator], Example]
 
 
@@ -39,14 +40,17 @@ class Batch:
 
 def collate(examples: list[Example], rows: list[int], device: torch.device, limit: int) -> Batch:
     """Pad to the longest row; on a GPU to a multiple of 8, where that is within `limit`."""
-    gpu = device.type == "cuda"
+    gpu = device.type != "cpu"
 
     def pad(key: str, value: int) -> Tensor:
         values = [example[key] for example in examples] or [[value]]
         width = max(map(len, values))
         if gpu and width + -width % 8 <= limit:
             width += -width % 8
-        return torch.tensor([[*row, *[value] * (width - len(row))] for row in values])
+        padded = np.full((len(values), width), value)
+        for place, row in zip(padded, values, strict=True):
+            place[: len(row)] = row
+        return torch.from_numpy(padded)
 
     def send(tensor: Tensor) -> Tensor:
         return tensor.pin_memory().to(device, non_blocking=True) if gpu else tensor
@@ -92,8 +96,8 @@ class Batches:
         self._size = global_batch_size or batch_size * dist.get_world_size()
         self._ready: dict[int, list[Batch]] = {}
         self.steps_per_epoch = math.ceil(len(dataset) / self._size)
-        self._lengths = dataset.with_format("numpy")["length"][:]
-        self._epoch = -1
+        self._lengths = dataset.select_columns("length").with_format("arrow")[:][0].to_numpy()
+        self._arrow, self._epoch = dataset.with_format("arrow"), -1
 
     def rows(self, step: int) -> np.ndarray:
         """The global batch of `step`, counted from 1."""
@@ -111,7 +115,8 @@ class Batches:
         whole = order[: len(order) - len(order) % self._size]
         for pool in np.split(whole, range(0, len(whole), _POOL * self._size)):
             pool[:] = pool[np.argsort(-self._lengths[pool], kind="stable")]
-        random.shuffle(whole.reshape(-1, self._size))
+        steps = whole.reshape(-1, self._size)
+        steps[:] = steps[random.permutation(len(steps))]
         return order
 
     def at(self, step: int) -> list[Batch]:
@@ -128,10 +133,16 @@ class Batches:
         draw = [0, 0] if self._seed is None else [self._seed, self._epoch + 1]
         for share in np.array_split(rows, calls * ranks)[dist.get_rank() :: ranks]:
             examples = [
-                self._make_example(self.dataset[row], np.random.default_rng([*draw, row, 1]))
-                for row in share.tolist()
+                self._make_example(row, np.random.default_rng([*draw, number, 1]))
+                for number, row in zip(share.tolist(), self._read(share.tolist()), strict=True)
             ]
             yield collate(examples, share.tolist(), self._device, self._max_length)
+
+    def _read(self, numbers: list[int]) -> list[dict[str, Any]]:
+        """As `dataset[number]`, but with arrays for lists, which are slow to make."""
+        table = self._arrow[numbers] if numbers else pa.table({})
+        rows = zip(*(column.to_numpy() for column in table.columns), strict=True)
+        return [dict(zip(table.column_names, row, strict=True)) for row in rows]
 
     def __iter__(self) -> Iterator[Batch]:
         """This rank's micro-batches of one epoch, with a report of progress if they take long."""

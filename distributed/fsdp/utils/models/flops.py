@@ -2,6 +2,7 @@
 
 import re
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -22,6 +23,7 @@ _PEAKS = {
     "L4": 121,
     "T4": 65,
 }
+_known: WeakKeyDictionary[nn.Module, tuple[int, int, int]] = WeakKeyDictionary()
 
 
 def peak_flops(device_name: str, dtype: torch.dtype) -> float | None:
@@ -37,7 +39,21 @@ def training_flops(model: Any, batches: list[Batch]) -> int:
     """
     if not hasattr(model, "get_output_embeddings"):
         return 0
-    config = model.config
+    if model not in _known:
+        _known[model] = _weights_used(model)
+    config, (per_input, per_decoded, per_target) = model.config, _known[model]
+    heads = config.num_attention_heads
+    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    decoder_layers = getattr(config, "num_decoder_layers", 0)
+    products = sum(per_target * len(batch.targets) for batch in batches)
+    for inputs, decoded in (pair for batch in batches for pair in batch.lengths):
+        pairs = config.num_hidden_layers * inputs**2 + decoder_layers * decoded * (decoded + inputs)
+        products += per_input * inputs + per_decoded * decoded + 2 * width * pairs
+    return 6 * products  # A multiply and an add, once forward and twice backward.
+
+
+def _weights_used(model: Any) -> tuple[int, int, int]:
+    """How many weights each input token, decoder token and target is multiplied by."""
     head = set(model.get_output_embeddings().modules())
     per_input = per_decoded = per_target = 0
     for name, module in model.named_modules():
@@ -56,11 +72,4 @@ def training_flops(model: Any, batches: list[Batch]) -> int:
         else:
             per_input += size
 
-    heads = config.num_attention_heads
-    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    decoder_layers = getattr(config, "num_decoder_layers", 0)
-    products = sum(per_target * len(batch.targets) for batch in batches)
-    for inputs, decoded in (pair for batch in batches for pair in batch.lengths):
-        pairs = config.num_hidden_layers * inputs**2 + decoder_layers * decoded * (decoded + inputs)
-        products += per_input * inputs + per_decoded * decoded + 2 * width * pairs
-    return 6 * products  # A multiply and an add, once forward and twice backward.
+    return per_input, per_decoded, per_target

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import fsdp1
 from ..data.batching import Batch
@@ -20,7 +21,9 @@ def generate(model: Any, batches: Iterable[Batch], max_new_tokens: int) -> list[
     if fsdp2 and "generate" not in vars(model):
         register_fsdp_forward_method(model, "generate")
     outputs: list[tuple[int, list[int]]] = []
-    with evaluating(model):
+    # Each new token is a new shape, for which cuDNN's attention would build a new plan.
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with evaluating(model), sdpa_kernel(kernels):
         for batch in batches:
             inputs, mask = batch.input_ids, batch.attention_mask
             with nullcontext() if fsdp2 else fsdp1.root_gathered(model):

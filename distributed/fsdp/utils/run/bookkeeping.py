@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..checkpoint import TrainState
 from ..data.batching import Batch
-from ..ranks import make_mesh
+from ..ranks import make_mesh, say
 from . import cpu, schedule, silence, steps, stopping
 from .evaluation import Metrics
 from .flags import Flags
@@ -81,6 +81,12 @@ class Run(ExitStack):
             metrics["peak_memory_bytes"] = done.peak_memory
         metrics |= steps.utilization(metrics, self._args.device, self._args.precision.compute)
         self._reporter.write(metrics)
+        warm = self._state.step == self._first_step + 10
+        if warm and steps.starved(done, len(batches), self._args.device):
+            say(
+                f"hint: the GPUs mostly wait, and have memory to spare. Raise --batch-size from "
+                f"{self._args.batch_size}; docs/tuning.md has recipes."
+            )
         if done.trouble:
             self._checkpoints.wait()
             self._reporter.check()

@@ -63,16 +63,18 @@ def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **rest: Any
 ) -> tuple[Tensor, None]:
     """With dropout the CPU has no fused kernel, and PyTorch's stand-in uses the slow dropout."""
-    simple = query.shape[:2] == key.shape[:2] and (mask is None or mask.dtype == torch.bool)
-    if not (query.is_cpu and rest.get("dropout") and simple):
+    if not (query.is_cpu and rest.get("dropout") and query.shape[:2] == key.shape[:2]):
         return kernels._attention(module, query, key, value, mask, **rest)
+    mask, causal = kernels._with_bias(module, mask, rest), rest.get("is_causal")
+    causal = getattr(module, "is_causal", True) if causal is None else causal
     scores = (query * (rest.get("scaling") or query.shape[-1] ** -0.5)) @ key.mT
-    if mask is None and getattr(module, "is_causal", True) and query.shape[2] > 1:
+    if mask is None and causal and query.shape[2] > 1:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-    if rest.get("position_bias") is not None:
-        scores += rest["position_bias"]
-    if mask is not None:  # Not minus infinity, which makes NaN of a row of left padding.
-        scores += torch.where(mask, 0.0, torch.finfo(scores.dtype).min / 2)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, kernels._lowest(scores.dtype))
+    for term in (rest.get("position_bias"), mask):
+        if term is not None:
+            scores += term
     output = _dropout(scores.softmax(-1), rest["dropout"]) @ value
     return output.transpose(1, 2).contiguous(), None
 

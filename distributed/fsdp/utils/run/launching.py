@@ -2,12 +2,9 @@
 
 import atexit
 import logging
-import os
 import re
-import secrets
 import signal
 import sys
-import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +18,7 @@ import transformers
 from ..errors import UserError
 from ..ranks import host_group, local_rank, local_ranks, together
 from . import cpu, folder, silence
+from .joining import join
 
 
 def launch(main: Callable[[], object]) -> None:
@@ -28,10 +26,7 @@ def launch(main: Callable[[], object]) -> None:
     if local_rank() > 0:  # Until there is something to save, Ctrl-C ends these without a word.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     cpu.use_huge_pages()
-    # Offloaded gradients and checkpoints are CPU tensors, which NCCL cannot carry.
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    store, rank, size = _meet() if "RANK" in os.environ else (dist.HashStore(), 0, 1)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    store, rank, size = join()
     _quiet_libraries()
     group = host_group()
     watch = silence.Watch(store, rank, size)
@@ -65,24 +60,6 @@ def _exit_status(main: Callable[[], object]) -> str | int | None:
     finally:
         folder.release()
     return 0
-
-
-def _meet() -> tuple[dist.Store, int, int]:
-    """torchrun's store outlives a restart, with the dead ranks' addresses: take a new prefix.
-
-    The restart count would not do as one, since it can differ between nodes.
-    """
-    store, rank, size = next(dist.rendezvous("env://"))
-    if rank == 0:
-        prefix = secrets.token_hex(8)
-        while store.add(prefix, 0) < size - 1:
-            store.multi_set([f"prefix/{other}" for other in range(size)], [prefix] * size)
-            time.sleep(0.01)
-    else:
-        store.delete_key(f"prefix/{rank}")  # Only a live rank 0 can set it again.
-        prefix = store.get(f"prefix/{rank}").decode()
-        store.add(prefix, 1)
-    return dist.PrefixStore(prefix, store), rank, size
 
 
 def _quiet_libraries() -> None:

@@ -75,15 +75,24 @@ def measure_step(
 
 def utilization(metrics: Metrics, device: torch.device, dtype: torch.dtype) -> Metrics:
     """`mfu`, where both the step's work and the device's peak are known."""
-    peak = peak_flops(torch.cuda.get_device_name() if device.type == "cuda" else "cpu", dtype)
+    peak = peak_flops(torch.cuda.get_device_name() if device.type != "cpu" else "cpu", dtype)
     if not (peak and metrics["flops"]):
         return {}
     return {"mfu": metrics["flops"] / (peak * dist.get_world_size() * metrics["step_seconds"])}
 
 
+def starved(done: Outcome, calls: int, device: torch.device) -> bool:
+    """Whether a GPU plainly has too little to do, and the memory for more."""
+    if device.type == "cpu" or 2 * done.peak_memory > torch.cuda.mem_get_info(device)[1]:
+        return False
+    if "mfu" in done.metrics:
+        return done.metrics["mfu"] < 0.1
+    return done.metrics["tokens"] / (calls * dist.get_world_size()) <= 2048
+
+
 def peak_memory(device: torch.device) -> int:
     """This rank's peak in bytes: allocated on a GPU, resident on a CPU."""
-    if device.type == "cuda":
+    if device.type != "cpu":
         return torch.cuda.max_memory_allocated(device)
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

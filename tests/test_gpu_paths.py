@@ -1,0 +1,253 @@
+"""What can be proven of GPUs and clusters without either."""
+
+import gc
+import os
+import resource
+import time
+import weakref
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from types import SimpleNamespace
+
+from utils.run import Run, joining
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+import stand_in
+from harness import before, before_each_step, on_ranks, patch, read_log
+from reference import AUTO, check_parity
+from utils import gradients
+from utils.data import Batches
+from utils.errors import UserError
+
+
+@cache
+def _aligned(lab, family):
+    """Sizes as real models have them: all multiples of 8, but for the vocabulary."""
+    folder = lab.new_path()
+    config = transformers.AutoConfig.from_pretrained(lab.folder / f"{family}-dropout")
+    config.update(dict.fromkeys({"d_ff", "n_inner", "intermediate_size"} & set(vars(config)), 40))
+    config.update({"hidden_size": 24, "vocab_size": 301})
+    config.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(lab.folder / family).save_pretrained(folder)
+    return f"--model {folder} --from-scratch --precision bf16"
+
+
+def _on_the_stand_in(script, **card):
+    events = stand_in.use_stand_in(script, **card)
+    before_each_step(lambda _: events.append("step"))
+    before(Batches, "_make", lambda *_: events.append("make batch"))
+    before(script, "evaluate", lambda *_, **__: events.append("evaluate"))
+    before(Run, "report", lambda *_: events.append("report"))
+    return events
+
+
+def test_a_step_waits_once_pickles_nothing_and_mixes_no_devices(lab, family):
+    flags = f"{_aligned(lab, family)} --max-steps 3 --batch-size 2 --global-batch-size 7"
+    run = lab.run(
+        family, f"{flags} --test-batch-size 1 --val-data {lab.train_data}", probe=_on_the_stand_in
+    )
+    for events in run.results:
+        assert not [event for event in events if "mixes" in event or "misaligned" in event]
+        step = stand_in.between(events, "step", "step")[1]
+        assert step.pop("pin") >= 3
+        assert step == {"collective: meta": 3, "wait": 1, "make batch": 1}
+        second = events[events.index("step", events.index("step") + 1) :]
+        assert second.index("make batch") < second.index("wait")
+        (evaluation,) = stand_in.between(events, "evaluate", "report")
+        assert evaluation["make batch"] > 1
+        assert (evaluation["wait"], evaluation["collective: pickle"]) == (1, 0)
+
+
+def _careless(script):
+    def slip(_, batch):
+        with suppress(RuntimeError):
+            batch.targets + torch.ones(len(batch.targets))
+        batch.targets.sum().item()
+        dist.all_gather_object([None] * 2, 0)
+
+    events = _on_the_stand_in(script)
+    before(script, "summed_loss", slip)
+    return events
+
+
+def test_the_stand_in_notices_each_kind_of_fault(lab):
+    events = lab.run("gpt2", "--from-scratch --max-steps 2", probe=_careless).results[0]
+    (step,) = stand_in.between(events, "step", "step")
+    assert step["wait"] == 2 and step["collective: pickle"] == 1
+    assert step["add mixes host and device"] and step["misaligned product"]
+
+
+@pytest.mark.parametrize(("memory", "hints"), [(80 * 2**30, 1), (-1, 0)])
+def test_one_hint_for_a_starved_gpu_with_room(lab, memory, hints):
+    """What the stand-in reports as used is 0."""
+    probe = partial(_on_the_stand_in, memory=memory)
+    run = lab.run("gpt2", "--from-scratch --max-steps 11 --no-run_validation", probe=probe)
+    assert run.output.count("hint: ") == hints
+
+
+def _clock(_):
+    times = []
+    before_each_step(lambda _: times.append(time.perf_counter()))
+    before(Run, "save_due", lambda _: time.sleep(0.05))  # Work outside of the step's own lines.
+    return times
+
+
+def test_step_seconds_add_up_to_the_wall_clock(lab):
+    run = lab.run("gpt2", "--max-steps 6", probe=_clock)
+    logged = sum(entry["step_seconds"] for entry in read_log(run.out))
+    assert logged >= run.results[0][-1] - run.results[0][0]
+
+
+def _norm_without_gradients():
+    patch.setattr(dist, "all_reduce", lambda *_: None)
+    return gradients.global_norm([], 2.0, 1, stand_in.CARD).device
+
+
+def test_a_rank_without_gradients_reduces_on_the_device():
+    assert on_ranks(1, _norm_without_gradients) == [stand_in.CARD]
+
+
+def _with_a_gpu(_):
+    patch.setattr("utils.run.settling.select_device", lambda _: stand_in.CARD)
+
+
+def test_fsdp1_with_offload_refuses_to_accumulate(lab):
+    flags = "--fsdp-version 1 --cpu-offload --global-batch-size 9"
+    lab.attempt("gpt2", flags, probe=_with_a_gpu).refused("cannot accumulate", "--fsdp-version 2")
+    model = FullyShardedDataParallel.__new__(FullyShardedDataParallel)
+    vars(model)["cpu_offload"] = SimpleNamespace(offload_params=True)
+    assert list(gradients.accumulate(model, [1])) == [1]
+    with pytest.raises(UserError, match="only the last micro-batch"):
+        next(gradients.accumulate(model, [1, 2]))
+
+
+def _whole_weights(script):
+    whole, alive = [], []
+    gc.disable()
+    before(
+        script,
+        "fully_shard",
+        lambda unit, **_: whole.extend(
+            weakref.ref(w) for w in unit.parameters() if type(w) is torch.nn.Parameter
+        ),
+    )
+    before_each_step(lambda _: alive.append((len(whole), sum(w() is not None for w in whole))))
+    return alive
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"), [("t5", ""), ("gpt2", "--from-scratch --wrap size --min-params 700")]
+)
+def test_no_whole_weight_outlives_sharding(lab, family, flags):
+    run = lab.run(
+        family, f"--max-steps 1 --no-run_validation {flags}", probe=_whole_weights, fresh=True
+    )
+    ((made, alive),) = run.results[0]
+    assert made > 30 and alive == 0
+
+
+def _attention_kernels(_):
+    allowed = set()
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    look = lambda *_, **__: allowed.add(torch.backends.cuda.cudnn_sdp_enabled())  # noqa: E731
+    before(torch.nn.functional, "scaled_dot_product_attention", look)
+    return allowed
+
+
+def test_only_fixed_shapes_may_use_cudnn_s_attention(lab):
+    flags = "--max-steps 1 --rouge-examples 1"
+    assert lab.run("t5", flags, probe=_attention_kernels).results[0] == {False}
+    assert lab.run("gpt2", "--max-steps 1", probe=_attention_kernels).results[0] == {True}
+
+
+def _slow_nfs(_):
+    exists, looks = Path.exists, []
+
+    def cached(path):
+        stale = path.name.startswith(".probe") and dist.get_rank() == 1
+        return exists(path) and not (stale and len(looks) < 60 and not looks.append(1))
+
+    patch.setattr(Path, "exists", cached)
+    patch.setattr("utils.run.folder.time", SimpleNamespace(sleep=lambda _: None))
+
+
+def test_a_mount_that_caches_a_failed_lookup_for_a_minute_passes(lab):
+    assert "Waiting up to a minute" in lab.run("gpt2", "--max-steps 0", probe=_slow_nfs).output
+
+
+def _join_again(settings, hosts=None):
+    """As a process that another launcher has started."""
+    rank = dist.get_rank()
+    for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE", *(() if hosts else ("RANK",))):
+        patch.delenv(name)
+    for name, value in settings.items():
+        patch.setenv(name, value)
+    patch.setattr(dist, "init_process_group", lambda *_, **__: None)
+    patch.setattr(joining, "_meet", lambda: (None, rank, dist.get_world_size()))
+    patch.setattr("socket.gethostname", lambda: hosts[rank] if hosts else "one")
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, most))
+    try:
+        joining.join()
+    except SystemExit as stop:
+        return stop.code
+    finally:
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == most
+        patch.setenv("RANK", str(rank))
+    return os.environ.pop("LOCAL_RANK"), os.environ.pop("LOCAL_WORLD_SIZE")
+
+
+def test_other_launchers_join_or_are_told_how():
+    slurm = {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
+    for settings in (slurm, {"OMPI_COMM_WORLD_SIZE": "8"}):
+        assert "8 tasks would each train alone" in on_ranks(1, _join_again, settings)[0]
+    assert on_ranks(1, _join_again, slurm | {"ENVIRONMENT": "BATCH"}) == [("0", "1")]
+    assert on_ranks(3, _join_again, {}, "aab") == [("0", "2"), ("1", "2"), ("0", "1")]
+    assert "consecutive" in on_ranks(3, _join_again, {}, "aba")[1]
+
+
+def _hub(folder, _):
+    """A hub that serves `folder`, and notes who may have asked it."""
+    asked = []
+
+    def serve(owner):
+        load = owner.from_pretrained
+
+        def from_pretrained(name, *rest, local_files_only=False, **options):
+            if name == "some/model":
+                asked.append((not local_files_only, os.environ["DISABLE_SAFETENSORS_CONVERSION"]))
+            return load(folder if name == "some/model" else name, *rest, **options)
+
+        patch.setattr(owner, "from_pretrained", from_pretrained)
+
+    for owner in ("AutoConfig", "AutoTokenizer", "GPT2LMHeadModel"):
+        serve(getattr(transformers, owner))
+    return asked
+
+
+def test_one_rank_a_node_asks_the_hub(lab):
+    run = lab.run(
+        "gpt2", "--model some/model --max-steps 0", probe=partial(_hub, lab.folder / "gpt2")
+    )
+    assert list(map(set, run.results)) == [{(True, "1")}, {(False, "1")}]
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_a_bin_file_trains_and_the_old_format_is_named(lab, old):
+    """Its weights are transposed views, as in the files that GPT-2 was first published in."""
+    model, folder = AUTO["gpt2"].from_pretrained(lab.folder / "gpt2"), lab.new_path()
+    for part in (model.config, transformers.AutoTokenizer.from_pretrained(lab.folder / "gpt2")):
+        part.save_pretrained(folder)
+    weights = {
+        k: x.T.contiguous().T if ".h." in k and x.ndim == 2 else x
+        for k, x in model.state_dict().items()
+    }
+    torch.save(weights, folder / "pytorch_model.bin", _use_new_zipfile_serialization=not old)
+    run = check_parity(lab, "gpt2", "", 2, model=f"--model {folder}")
+    assert ("before PyTorch 1.6" in run.output) == old
