@@ -28,9 +28,9 @@ from utils import data, models
 from utils.ranks import gather, host_group, make_mesh, say
 
 _CLASSES = {
-    "t5": ("T5ForConditionalGeneration", "T5Block"),
-    "bert": ("BertForMaskedLM", "BertLayer"),
-    "gpt2": ("GPT2LMHeadModel", "GPT2Block"),
+    "t5": "T5ForConditionalGeneration",
+    "bert": "BertForMaskedLM",
+    "gpt2": "GPT2LMHeadModel",
 }
 
 
@@ -64,7 +64,7 @@ def _ours(script: Any, argv: list[str], args: Flags) -> dict[str, float]:
 
 def _stock_setup(family: str, script: Any, args: Flags, pad_fully: bool) -> tuple[Any, ...]:
     """The stock model, the examples, and the collator that transformers offers for them."""
-    model_class = getattr(script, _CLASSES[family][0])
+    model_class = getattr(transformers, _CLASSES[family])
     config = transformers.AutoConfig.from_pretrained(args.model, use_cache=False)
     model = (
         model_class(config)
@@ -101,7 +101,7 @@ def _stock_setup(family: str, script: Any, args: Flags, pad_fully: bool) -> tupl
 def _plain(family: str, script: Any, args: Flags, pad_fully: bool = False) -> dict[str, float]:
     model, examples, collate = _stock_setup(family, script, args, pad_fully)
     mesh = make_mesh(args.device, dist.get_world_size())
-    block = getattr(script, _CLASSES[family][1])
+    block = models.find_blocks(model)
     for module in [*(module for module in model.modules() if isinstance(module, block)), model]:
         fully_shard(module, mesh=mesh, mp_policy=args.precision.policy())
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 import gc
 
+import peft
 import pytest
 import rouge_score.rouge_scorer
 import torch._dynamo

@@ -14,7 +14,10 @@ from harness import device_for, patch
         ("--train-data missing.jsonl", "missing.jsonl does not exist"),
         ("--model no/such-model", "cannot load --model no/such-model"),
         ("--model ./nowhere", "no such folder"),
-        ("--model {lab}/bert", "is a bert model, but this script trains gpt2"),
+        (
+            "--model {lab}/bert",
+            "is a bert model, but this script trains causal language models. Run BERT_training.py",
+        ),
         ("--max-length 513", "512 positions"),
         ("--batch-size 0", "--batch-size: must be 1 or more"),
         ("--lr nan", "--lr: must be 0 or more"),

@@ -6,18 +6,26 @@ import io
 import json
 import os
 import random
+import shutil
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import datasets
+import fsspec
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
 import transformers
 
-from harness import before, losses, read_log
+import GPT2_training
+from harness import before, losses, on_ranks, read_log
+from reference import watch
 from utils import data
 from utils.data import corpus, formats, records
+from utils.data.files import find_files
 from utils.errors import UserError
 
 PAIRS = [
@@ -37,7 +45,7 @@ def table(rows=PAIRS, header=("text", "summary"), **dialect):
 
 def read(source, wanted=(None, None), config=None, split=None, notes=None):
     note = ([] if notes is None else notes).append
-    files = records.find_files(str(source), config, split, "train", note)
+    files = find_files(str(source), config, split, "train", note)
     return [document[:2] for document in records.read_documents(files, wanted, note)]
 
 
@@ -128,7 +136,8 @@ def test_a_hub_layout_with_config_and_splits(lab, tmp_path):
 def test_skips_and_guesses_are_said_aloud(tmp_path):
     notes, content = [], table([*PAIRS, ("", "x"), ("x", " ")]).encode("cp1252")
     assert read(saved(tmp_path, "a.csv", content), notes=notes) == PAIRS
-    assert "Windows-1252" in notes[0] and "skipped 2 row(s)" in notes[1]
+    assert "1 of 1 file" in notes[0] and "Windows-1252" in notes[1] and "--encoding" in notes[1]
+    assert "skipped 2 row(s)" in notes[2] and "took 3 of 5 row(s)" in notes[3]
 
 
 def test_a_tsv_whose_quotes_are_text(tmp_path):
@@ -166,6 +175,10 @@ def test_wikihow_is_cleaned_as_published(tmp_path):
         ("a.jsonl", '{"text": ' + "[" * 10**6, "nested"),
         ("a.jsonl", '{"text": "' + "a" * 2**25, "over the limit"),
         ("a.csv", "text,summary\n" + "a" * 2**25, "over the limit"),
+        ("a.json", '{"text": ["a", "b"], "summary": ["c", "d"]}', "one object of lists"),
+        ("a.jsonl", '{"text": [101, 2023], "summary": "a"}', "not text.*input_ids"),
+        ("a.tsv", 'text\tsummary\n"Go\ta\nlate\tb\n12"\tc\n', "line 2: a quote joins"),
+        ("a.csv", "text,summary,\nHello, world,greeting\n", "line 2: 3 cell"),
         ("a.parquet", "text,summary", "Is it whole"),
         ("a.xlsx", "PK", "no known type"),
     ],
@@ -247,3 +260,236 @@ def test_column_flags_and_the_held_out_share(lab):
     run = lab.run("t5", f"--train-data {renamed} --text-column body --summary-column gist")
     assert "18 training and 1 validation" in run.output
     assert losses(run.out) == losses(lab.run("t5", f"--train-data {lab.train_data}").out)
+
+
+def _names(source, split=None, role="train", notes=None):
+    note = ([] if notes is None else notes).append
+    return [path.name for path in find_files(str(source), None, split, role, note)]
+
+
+def test_a_folder_of_books_is_never_a_quiet_subset(tmp_path):
+    books = ["emma.txt", "license-plates.txt", "the_night_train.txt"]
+    for name in books:
+        saved(tmp_path, name, "Once")
+    with pytest.raises(UserError, match=r"the_night_train.txt .*--train-split train.*/\*' for all"):
+        _names(tmp_path)
+    assert _names(tmp_path / "*") == books
+    notes = []
+    assert _names(tmp_path, "train", notes=notes) == books[2:]
+    assert "took 1 of 3 file(s)" in notes[-1]
+
+
+def test_what_is_not_data_is_listed_and_links_are_followed(tmp_path):
+    saved(tmp_path, "elsewhere/b.jsonl", JSONL)
+    for name in ["Makefile", "CHANGELOG.md", "NOTES.md", "SHA256SUMS", "prepare.py"]:
+        saved(tmp_path, f"data/{name}", "all:")
+    saved(tmp_path, "data/a.jsonl", JSONL)
+    saved(tmp_path, "data/state.json", '{"shard": 3}')
+    (tmp_path / "data/linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data/loop").symlink_to(tmp_path / "data")
+    notes = []
+    assert [text for text, _ in read(tmp_path / "data", (None,), notes=notes)] == [
+        x for x, _ in PAIRS * 2
+    ]
+    assert "CHANGELOG.md, Makefile, NOTES.md, SHA256SUMS, prepare.py" in notes[0]
+    assert "state.json: skipped" in notes[2]
+
+
+def test_a_folder_of_only_test_files_gets_a_warning(tmp_path):
+    saved(tmp_path, "test.jsonl", JSONL)
+    assert read(tmp_path, notes=(notes := [])) == PAIRS
+    assert notes[0].startswith("warning") and "'test'" in notes[0]
+
+
+def test_a_saved_data_set_is_what_datasets_says(tmp_path):
+    whole = datasets.Dataset.from_list(ROWS)
+    for name in ("again", "gap"):
+        whole.save_to_disk(tmp_path / name, num_shards=3)
+    whole.take(1).save_to_disk(tmp_path / "again")
+    assert read(tmp_path / "again") == PAIRS[:1]
+    (tmp_path / "gap/data-00001-of-00003.arrow").unlink()
+    with pytest.raises(UserError, match="not a whole saved data set"):
+        read(tmp_path / "gap")
+
+
+def test_one_file_has_no_splits(lab):
+    flags = f"--train-data {lab.train_data} --val-data {lab.train_data} --train-split train"
+    for split in ("test", "validation"):
+        lab.attempt("t5", f"{flags} --val-split {split}").refused("has no splits")
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
+def test_compressed_shards_by_pattern(tmp_path, suffix):
+    for name, text in [("a.jsonl", JSONL), ("b.csv", table())]:
+        with fsspec.open(tmp_path / f"{name}.{suffix}", "wb", compression="infer") as file:
+            file.write(text.encode())
+    assert read(tmp_path / f"*.{suffix}") == PAIRS * 2
+    os.truncate(tmp_path / f"a.jsonl.{suffix}", 30)
+    with pytest.raises(UserError, match="Is it whole"):
+        read(tmp_path / f"a.jsonl.{suffix}")
+
+
+def test_only_local_paths_and_patterns_that_match(tmp_path):
+    for source, words in [
+        ("s3://bucket/a.csv", "not a URL"),
+        (tmp_path / "*.csv", "no data files"),
+    ]:
+        with pytest.raises(UserError, match=words):
+            read(source)
+
+
+def test_forms_that_were_once_misread(tmp_path):
+    assert read(saved(tmp_path, "part-00000", JSONL), (None,)) == [(x, "") for x, _ in PAIRS]
+    header = ("text", "summary", "notes\n(optional)")
+    assert read(saved(tmp_path, "a.csv", table([(*x, "") for x in PAIRS], header))) == PAIRS
+    far = pa.array([2**60] * 3, pa.timestamp("ms"))
+    pa.parquet.write_table(pa.Table.from_pylist(ROWS).append_column("when", far), tmp_path / "a.pq")
+    assert read(tmp_path / "a.pq") == PAIRS
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16-le"])
+def test_an_accent_beyond_the_sample_and_a_sample_cut_in_a_letter(tmp_path, encoding):
+    for text in ["plain words\n" * 30_000 + "café", "x" + "é" * 600_000]:
+        path = saved(tmp_path, "a.txt", text.encode(encoding))
+        assert "".join(formats.read_text(path, print)) == text
+
+
+def test_the_encoding_flag(lab):
+    (path := lab.new_path(".csv")).write_bytes(table([("Паром", "Да")] * 2).encode("cp1251"))
+    flags = f"--train-data {path} --val-data {path} --eval-only --rouge-examples 1"
+    assert "--encoding" in lab.run("t5", flags, ranks=1).output
+    assert "reference:  Да" in lab.run("t5", f"{flags} --encoding cp1251", ranks=1).output
+    lab.attempt("t5", "--encoding klingon").refused("knows no encoding")
+
+
+def test_a_small_file_that_expands_is_refused_before_it_does(tmp_path):
+    column = pa.DictionaryArray.from_arrays(pa.array([0] * 300), ["a" * 15_000_000])
+    options = {"compression": "zstd", "store_schema": False, "dictionary_pagesize_limit": 2**25}
+    pa.parquet.write_table(pa.table({"text": column}), tmp_path / "a.parquet", **options)
+    code = "from test_data import *; read(sys.argv[1], (None,))"
+    capped = f"ulimit -d 2000000; {sys.executable} -c 'import sys; {code}' {tmp_path}/a.parquet"
+    done = subprocess.run(capped, shell=True, capture_output=True, text=True)
+    assert "the limit of 32 MiB" in done.stderr.splitlines()[-1]
+
+
+def test_escapes_in_data_do_not_reach_the_terminal(lab):
+    path = lab.write([{"text": "a", "summary": "\x1b[31mred\x07"}] * 2)
+    run = lab.run("t5", f"--val-data {path} --eval-only --rouge-examples 1", ranks=1)
+    assert "\\x1b[31mred\\x07" in run.output and "\x1b" not in run.output
+
+
+def _load(folder, path, tokenize=None, **changes):
+    """Also returns how often the file was opened."""
+    tokenizer, opened = transformers.AutoTokenizer.from_pretrained(folder), []
+    for name, value in changes.items():
+        setattr(tokenizer, name, value)
+    before(Path, "open", lambda file, *_, **__: opened.append(file == path))
+    sources = data.Sources(str(path), str(path))
+    splits = data.load_splits(
+        sources, tokenizer, tokenize or GPT2_training.tokenize, max_length=900
+    )
+    return splits.train.to_list(), sum(opened)
+
+
+def test_a_second_start_reads_nothing_and_a_damaged_cache_is_rebuilt(lab):
+    path = lab.write([{"text": "a <|endoftext|> b"}])
+    cache = Path(datasets.config.HF_DATASETS_CACHE, "fsdp_examples")
+    was = set(cache.glob("*"))
+    load = partial(on_ranks, 1, _load, lab.folder / "gpt2", path)
+    ((rows, reads),) = load()
+    assert reads > 0 and load() == [(rows, 0)]
+    for file in set(cache.glob("*")) - was:
+        for harm in (partial(os.truncate, length=20), os.remove):
+            harm(file)
+            assert load()[0][0] == rows
+    split = partial(_load, split_special_tokens=True)
+    assert on_ranks(1, split, lab.folder / "gpt2", path)[0][0] != rows
+
+
+def _with_weights(documents, tokenizer, max_length):
+    return ({"input_ids": [1, 2], "weights": [0.5, 1.5]} for _ in documents)
+
+
+def test_a_list_of_floats_is_not_rounded(lab):
+    ((rows, _),) = on_ranks(
+        1, _load, lab.folder / "gpt2", lab.write([{"text": "a"}]), _with_weights
+    )
+    assert rows[0]["weights"] == [0.5, 1.5]
+
+
+def test_the_held_out_rows_and_the_digest_are_those_of_the_release(lab):
+    path = lab.write(lab.train_rows * 5)
+    out = lab.run("t5", f"--train-data {path} --max-steps 0 --rouge-examples all").out
+    rows = [json.loads(line)["row"] for line in (out / "predictions.jsonl").open()]
+    assert rows == [23, 47, 71, 95]
+    digest = json.loads((out / "run.json").read_text())["data"]["train_tokens"]
+    assert digest == "91 examples, 2eb4e95286b4cdb5"
+
+
+def test_a_hub_data_set_loads_offline_with_its_text_as_text(tmp_path, monkeypatch):
+    saved(tmp_path, "mine/train.csv", table(PAIRS[:2]))
+    saved(tmp_path, "mine/test.csv", table(PAIRS[1:2]))
+    monkeypatch.chdir(tmp_path)
+    datasets.load_dataset("mine", na_filter=False)  # As a run with a network leaves the cache.
+    shutil.rmtree("mine")
+    assert read("mine", split="test") == [("None", "N/A")]
+
+    def script(*_, **__):
+        raise RuntimeError("Dataset scripts are no longer supported, but found theirs.py")
+
+    monkeypatch.setattr(datasets, "load_dataset_builder", script)
+    with pytest.raises(UserError, match="scripts are no longer supported"):
+        read("theirs")
+
+
+def _examples_of(lab, family, path, flags=""):
+    flags = f"--train-data {path} --val-data {path} --max-steps 1 --batch-size 99 {flags}"
+    run = lab.run(family, flags, ranks=1, probe=watch)
+    return sorted(
+        (list(x["input_ids"]), list(x["labels"])) for x in run.results[0][0]["examples"]
+    ), run
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+def test_ready_tokens_train_as_they_are(lab, suffix):
+    rows = [
+        {
+            "input_ids": [5, 6, 7, 8, 9, 10],
+            "attention_mask": [1] * 6,
+            "labels": [5, 6, 7, 8, 9, 10],
+        },
+        {"input_ids": [0, 11, 12, 13], "attention_mask": [0, 1, 1, 1], "labels": [0, 0, -100, 13]},
+    ]
+    path = lab.write(rows)
+    if suffix == ".parquet":
+        pa.parquet.write_table(pa.Table.from_pylist(rows), path := lab.new_path(suffix))
+    examples, run = _examples_of(lab, "gpt2", path, "--max-length 4")
+    assert examples == [
+        ([5, 6, 7, 8], [6, 7, 8, -100]),
+        ([9, 10], [10, -100]),
+        ([11, 12, 13], [-100, 13, -100]),
+    ]
+    assert "took 2 of 2 row(s) of ready tokens, and cut 1" in run.output
+    examples, run = _examples_of(lab, "bert", path)
+    assert sorted(len(ids) for ids, _ in examples) == [3, 6] and "labels are not used" in run.output
+
+
+@pytest.mark.parametrize(
+    ("ids", "words"),
+    [
+        ([1, 257], "row 2: 257 is not among"),
+        ([-1], "-1 is not"),
+        ([1.5], "integers"),
+        ("1 2", "integers"),
+    ],
+)
+def test_ready_tokens_are_checked(lab, ids, words):
+    path = lab.write([{"input_ids": [1, 2]}, {"input_ids": ids}])
+    lab.attempt("gpt2", f"--train-data {path}").refused(words)
+
+
+def test_text_goes_before_tokens_unless_the_flag_says_otherwise(lab):
+    path = lab.write([{"text": "abc", "input_ids": [5, 6]}])
+    examples, run = _examples_of(lab, "gpt2", path)
+    assert len(examples[0][0]) == 4 and "--text-column input_ids" in run.output
+    assert _examples_of(lab, "gpt2", path, "--text-column input_ids")[0] == [([5, 6], [6, -100])]

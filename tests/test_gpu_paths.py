@@ -226,7 +226,7 @@ def _hub(folder, _):
 
         patch.setattr(owner, "from_pretrained", from_pretrained)
 
-    for owner in ("AutoConfig", "AutoTokenizer", "GPT2LMHeadModel"):
+    for owner in ("AutoConfig", "AutoTokenizer", "AutoModelForCausalLM"):
         serve(getattr(transformers, owner))
     return asked
 

@@ -13,11 +13,9 @@ from functools import partial
 from utils.run import SummaryFlags
 
 import pytest
-import transformers
 
 import harness
 from harness import ROOT, SOURCE, TORCHRUN, command, free_port, losses, succeeds, wait_for
-from reference import check_parity
 from test_checkpoints import assert_same_end, at, saved_steps, unbroken
 
 GPT2 = SOURCE / "GPT2_training.py"
@@ -34,27 +32,6 @@ def test_a_copy_of_one_script_and_utils_trains_under_plain_python(lab, tmp_path)
     assert len(losses(out)) == 2
     succeeds(command("python", SOURCE / "export_checkpoint.py", at(out, 2), "made", cwd=tmp_path))
     assert (tmp_path / "made" / "model.safetensors").exists()
-
-
-def test_the_llama_recipe(lab, tmp_path, monkeypatch):
-    recipe = (ROOT / "docs" / "your-own-model.md").read_text()
-    changes, source = re.findall(r"^-(\S.*|    .*)\n\+(.*)", recipe, re.MULTILINE), GPT2.read_text()
-    assert 0 < len(changes) <= 10
-    for old, new in changes:
-        assert source.count(old) == 1
-        source = source.replace(old, new)
-    (tmp_path / "llama.py").write_text(source)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(lab.folder / "gpt2")
-    sizes = {"hidden_size": 24, "intermediate_size": 37, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(
-        vocab_size=len(tokenizer), num_attention_heads=4, num_key_value_heads=2, **sizes
-    )
-    for part in (transformers.LlamaForCausalLM(config), tokenizer):
-        part.save_pretrained(lab.folder / "llama")
-    monkeypatch.syspath_prepend(tmp_path)
-    harness.end_groups()  # New ones inherit the path.
-    for model in ("", "--from-scratch"):
-        check_parity(lab, "llama", "--batch-size 2 --activation-checkpointing", 2, model)
 
 
 def _workers(launcher):

@@ -32,7 +32,12 @@ def test_each_piece_imports_only_torch_safetensors_and_the_errors():
     for path in (SOURCE / "utils").glob("[a-z]*.py"):
         imported = re.findall(r"^\s*(?:from|import) ([\w.]+)", path.read_text(), re.MULTILINE)
         others = {x for x in imported if x.split(".")[0] not in sys.stdlib_module_names}
-        assert {x.split(".")[0] or x for x in others} <= {"torch", "safetensors", ".errors"}, path
+        assert {x.split(".")[0] or x for x in others} <= {
+            "torch",
+            "safetensors",
+            ".errors",
+            ".adapters",
+        }, path
 
 
 def test_importing_a_piece_brings_nothing_else():

@@ -4,6 +4,8 @@ import json
 import math
 from functools import cache
 
+from utils.run.summaries import rouge
+
 import pytest
 import torch
 import transformers
@@ -11,6 +13,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from harness import before, before_each_step, patch, read_log
 from reference import AUTO
+from test_models import _edited
 from utils.data import batching
 from utils.models.generation import generate
 
@@ -107,3 +110,33 @@ def test_accuracy_of_an_export_and_of_a_checkpoint(lab):
     flags = f"--eval-only --resume {trained}/checkpoints/step-00000030 --val-data {lab.train_data}"
     for other in [run, *(lab.run("bert", f"{flags} {layout}", ranks) for ranks, layout in LAYOUTS)]:
         assert read_log(other.out, "eval")[0]["accuracy"] == pytest.approx(sum(hits) / len(hits))
+
+
+def test_beams_all_rows_and_the_best_of_several_references(lab):
+    def separate(tensors):  # A tied head of a fresh model only repeats its input.
+        head = torch.randn(tensors["shared.weight"].shape, generator=torch.manual_seed(0))
+        return tensors | {"lm_head.weight": head / 5}
+
+    folder = _edited(lab, "t5", separate, tie_word_embeddings=False)
+    model = AUTO["t5"].from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+    def made(text, beams):
+        ids = model.generate(
+            **tokenizer(text, return_tensors="pt"), max_new_tokens=12, num_beams=beams
+        )
+        return tokenizer.decode(ids[0], skip_special_tokens=True)
+
+    texts = [row["text"][:20] for row in lab.train_rows[:9]]
+    wanted = [made(text, 4) for text in texts]
+    assert wanted != [made(text, 1) for text in texts]
+    rows = [{"text": ""}, *({"text": x, "summary": ["first", "zz"]} for x in texts)]
+    flags = f"--model {folder} --val-data {lab.write(rows)} --eval-only"
+    run = lab.run("t5", f"{flags} --num-beams 4 --rouge-examples all --summary-list references")
+    lines = [json.loads(line) for line in (run.out / "predictions.jsonl").open()]
+    assert [(x["row"], x["prediction"]) for x in lines] == list(enumerate(wanted, 2))
+    assert (lines[0]["reference"], lines[0]["references"]) == ("first", ["first", "zz"])
+    assert read_log(run.out, "eval")[0]["rouge_examples"] == 9
+    assert rouge([(["first", "a b"], "a b")])["rouge2"] == 100
+    run = lab.run("t5", f"{flags} --rouge-examples 1", ranks=1)
+    assert "--summary-list references" in run.output and "reference:  first zz" in run.output

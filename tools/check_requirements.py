@@ -13,6 +13,8 @@ def _check(path: Path) -> None:
             _check(path.with_name(line[3:]))
         elif line and not line.startswith("#"):
             wanted = Requirement(line)
+            if wanted.marker and not wanted.marker.evaluate():
+                continue
             if not wanted.specifier.contains(metadata.version(wanted.name), prereleases=True):
                 sys.exit(f"{sys.executable} lacks {wanted}")
 

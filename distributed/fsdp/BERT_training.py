@@ -1,4 +1,4 @@
-"""Train BERT as a masked language model with FSDP.
+"""Train a masked language model, such as BERT or RoBERTa, with FSDP.
 
 Launch it with `torchrun --nproc_per_node=8 BERT_training.py`, or with `python` as one rank.
 """
@@ -12,7 +12,7 @@ from utils.run import Flags, Metrics, Run, describe_plan, evaluate, identify, la
 import numpy as np
 import torch
 from torch.distributed.fsdp import fully_shard
-from transformers.models.bert.modeling_bert import BertForMaskedLM, BertLayer
+from transformers import AutoModelForMaskedLM
 
 from utils import data, fsdp1, models
 from utils.activation_checkpointing import checkpoint_activations
@@ -52,14 +52,15 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     # 2. Open the model without holding its weights, and choose its units.
     empty = args.from_scratch or bool(args.dry_run)
-    model = models.open_model(BertForMaskedLM, args.model, args.seed, empty)
-    units = select_units(model, BertLayer, args.wrap, args.min_params, args.max_wrap_depth)
+    model = models.open_model(AutoModelForMaskedLM, args.model, args.seed, empty, args.trained)
+    block = models.find_blocks(model)
+    units = select_units(model, block, args.wrap, args.min_params, args.max_wrap_depth)
     say(describe_plan(model, units, args))
     if args.dry_run:
         return
 
     # 3. Tokenize the data once, and batch it by seed and step.
-    tokenizer = models.open_tokenizer(args.model, model.config.vocab_size)
+    tokenizer = models.tokenizer_for(model, args.model)
     splits = data.load_splits(args.sources, tokenizer, tokenize, max_length=args.max_length)
     ordinary = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
     example = partial(make_example, mask_id=tokenizer.mask_token_id, ordinary=ordinary)
@@ -71,9 +72,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     # 4. Shard each unit, then the root, which keeps tied weights together.
     materialize = materializer(model, args.seed)
     if args.compile:
-        models.compile_blocks(model, BertLayer)
+        models.compile_blocks(model, block)
     if every := args.activation_checkpointing:
-        checkpoint_activations(model, BertLayer, every, args.activation_offload)
+        checkpoint_activations(model, block, every, args.activation_offload)
     mesh, reshard = make_mesh(args.device, args.shard_size), args.sharding != "grad-op"
     how: Any = dict(mesh=mesh, mp_policy=args.precision.policy(), offload_policy=args.offload)
     if args.fsdp_version == 1:
@@ -88,7 +89,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         limit_inflight_gathers(model, units, args.max_inflight_gathers)
 
     # 5. Build the optimizer on the shards. Run loads the checkpoint into both.
-    optimizer = torch.optim.AdamW(decay_groups(model, args.weight_decay), lr=args.lr, fused=True)
+    groups = decay_groups(model, args.weight_decay)
+    optimizer = torch.optim.AdamW(groups, lr=args.lr, betas=args.betas, fused=True)
     state = TrainState(model, optimizer, args.precision.scaler())
 
     def validate() -> Metrics:

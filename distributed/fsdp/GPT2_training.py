@@ -1,4 +1,4 @@
-"""Train a causal language model with FSDP.
+"""Train a causal language model, such as GPT-2, Llama or Qwen, with FSDP.
 
 Launch it with `torchrun --nproc_per_node=8 GPT2_training.py`, or with `python` as one rank.
 """
@@ -8,12 +8,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from utils.run import Flags, Metrics, Run, describe_plan, evaluate, identify, launch, read_flags
+from utils.run import (
+    CausalFlags,
+    Metrics,
+    Run,
+    describe_plan,
+    evaluate,
+    identify,
+    launch,
+    read_flags,
+)
 
 import numpy as np
 import torch
 from torch.distributed.fsdp import fully_shard
-from transformers.models.gpt2.modeling_gpt2 import GPT2Block, GPT2LMHeadModel
+from transformers import AutoModelForCausalLM
 
 from utils import data, fsdp1, models
 from utils.activation_checkpointing import checkpoint_activations
@@ -29,13 +38,15 @@ from utils.wrapping import select_units
 
 def tokenize(documents: Iterable[Document], tokenizer: Any, max_length: int) -> Iterator[Example]:
     """Join the documents by EOS, and cut them into blocks, so that nothing needs padding."""
-    for block in data.pack(documents, tokenizer, max_length, end=tokenizer.eos_token_id):
+    start, _ = data.frame(tokenizer)  # BOS, if the model expects it.
+    for block in data.pack(documents, tokenizer, max_length, tokenizer.eos_token_id, start):
         yield {"input_ids": block}
 
 
 def make_example(row: dict[str, Any], _: np.random.Generator) -> Example:
-    """Each position's target is the next token."""
-    return {"input_ids": row["input_ids"], "labels": [*row["input_ids"][1:], IGNORE]}
+    """Each position's target is the next token. Instruction data has labels only on answers."""
+    labels = row.get("labels", row["input_ids"])
+    return {"input_ids": row["input_ids"], "labels": [*labels[1:], IGNORE]}
 
 
 def summed_loss(model: Any, batch: Batch) -> Loss:
@@ -46,18 +57,19 @@ def summed_loss(model: Any, batch: Batch) -> Loss:
 
 def main(argv: Sequence[str] | None = None) -> None:
     # 1. Read the flags, and find the checkpoint to go on from, if any.
-    args = read_flags(Flags, argv, __doc__, model="openai-community/gpt2", lr=5e-5)
+    args = read_flags(CausalFlags, argv, __doc__, model="openai-community/gpt2", lr=5e-5)
 
     # 2. Open the model without holding its weights, and choose its units.
     empty = args.from_scratch or bool(args.dry_run)
-    model = models.open_model(GPT2LMHeadModel, args.model, args.seed, empty)
-    units = select_units(model, GPT2Block, args.wrap, args.min_params, args.max_wrap_depth)
+    model = models.open_model(AutoModelForCausalLM, args.model, args.seed, empty, args.trained)
+    block = models.find_blocks(model)
+    units = select_units(model, block, args.wrap, args.min_params, args.max_wrap_depth)
     say(describe_plan(model, units, args))
     if args.dry_run:
         return
 
     # 3. Tokenize the data once, and batch it by seed and step.
-    tokenizer = models.open_tokenizer(args.model, model.config.vocab_size)
+    tokenizer = models.tokenizer_for(model, args.model)
     splits = data.load_splits(args.sources, tokenizer, tokenize, max_length=args.max_length)
     batches_of = partial(Batches, make_example, args.device, args.max_length)
     train = batches_of(splits.train, args.batch_size, args.global_batch_size, args.seed)
@@ -67,9 +79,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     # 4. Shard each unit, then the root, which keeps tied weights together.
     materialize = materializer(model, args.seed)
     if args.compile:
-        models.compile_blocks(model, GPT2Block)
+        models.compile_blocks(model, block)
     if every := args.activation_checkpointing:
-        checkpoint_activations(model, GPT2Block, every, args.activation_offload)
+        checkpoint_activations(model, block, every, args.activation_offload)
     mesh, reshard = make_mesh(args.device, args.shard_size), args.sharding != "grad-op"
     how: Any = dict(mesh=mesh, mp_policy=args.precision.policy(), offload_policy=args.offload)
     if args.fsdp_version == 1:
@@ -84,7 +96,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         limit_inflight_gathers(model, units, args.max_inflight_gathers)
 
     # 5. Build the optimizer on the shards. Run loads the checkpoint into both.
-    optimizer = torch.optim.AdamW(decay_groups(model, args.weight_decay), lr=args.lr, fused=True)
+    groups = decay_groups(model, args.weight_decay)
+    optimizer = torch.optim.AdamW(groups, lr=args.lr, betas=args.betas, fused=True)
     state = TrainState(model, optimizer, args.precision.scaler())
 
     def validate() -> Metrics:
@@ -118,6 +131,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         run.export()
         if args.run_validation:
             run.report(validate())
+        if args.sample:
+            say(models.continue_text(model, tokenizer, args.sample, args.device))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Train T5 to summarize with FSDP.
+"""Train an encoder-decoder, such as T5 or BART, to summarize with FSDP.
 
 Launch it with `torchrun --nproc_per_node=8 T5_training.py`, or with `python` as one rank.
 """
@@ -22,7 +22,7 @@ from utils.run.summaries import score_summaries
 import numpy as np
 import torch
 from torch.distributed.fsdp import fully_shard
-from transformers.models.t5.modeling_t5 import T5Block, T5ForConditionalGeneration
+from transformers import AutoModelForSeq2SeqLM
 
 from utils import data, fsdp1, models
 from utils.activation_checkpointing import checkpoint_activations
@@ -40,23 +40,15 @@ def tokenize(
     documents: Iterable[Document], tokenizer: Any, prefix: str, max_input: int, max_target: int
 ) -> Iterator[dict[str, Any]]:
     """Truncate each text and summary, keeping the end token. Padding is left to the batch."""
-    end = tokenizer.eos_token_id
-
-    def encode(texts: list[str], limit: int) -> list[list[int]]:
-        # No token is 100 characters long, so the rest of a huge text need not be tokenized.
-        return tokenizer(
-            [text[: 100 * limit] for text in texts], add_special_tokens=False
-        ).input_ids
-
     for group in data.in_groups(documents):
-        inputs = encode([prefix + document.text for document in group], max_input)
-        targets = encode([document.summary for document in group], max_target)
-        for document, source, target in zip(group, inputs, targets, strict=True):
+        inputs = data.truncated(tokenizer, [prefix + x.text for x in group], max_input)
+        targets = data.truncated(tokenizer, [x.summary for x in group], max_target, target=True)
+        for document, (ids, cut), (labels, cut_too) in zip(group, inputs, targets, strict=True):
             yield {
-                "input_ids": [*source[: max_input - 1], end],
-                "labels": [*target[: max_target - 1], end],
-                "summary": document.summary,
-                "truncated": len(source) >= max_input or len(target) >= max_target,
+                "input_ids": ids,
+                "labels": labels,
+                "truncated": cut or cut_too,
+                **document.about,
             }
 
 
@@ -78,17 +70,18 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     # 2. Open the model without holding its weights, and choose its units.
     empty = args.from_scratch or bool(args.dry_run)
-    model = models.open_model(T5ForConditionalGeneration, args.model, args.seed, empty)
-    units = select_units(model, T5Block, args.wrap, args.min_params, args.max_wrap_depth)
+    model = models.open_model(AutoModelForSeq2SeqLM, args.model, args.seed, empty, args.trained)
+    block = models.find_blocks(model)
+    units = select_units(model, block, args.wrap, args.min_params, args.max_wrap_depth)
     say(describe_plan(model, units, args))
     if args.dry_run:
         return
 
     # 3. Tokenize the data once, and batch it by seed and step.
-    tokenizer = models.open_tokenizer(args.model, model.config.vocab_size)
+    tokenizer = models.tokenizer_for(model, args.model)
     lengths = {"max_input": args.max_length, "max_target": args.max_target_length}
     splits = data.load_splits(args.sources, tokenizer, tokenize, prefix=args.prefix, **lengths)
-    example = partial(make_example, start=model.config.decoder_start_token_id)
+    example = partial(make_example, start=models.decoder_start(model, tokenizer))
     batches_of = partial(Batches, example, args.device, args.max_length)
     train = batches_of(splits.train, args.batch_size, args.global_batch_size, args.seed)
     validation = batches_of(splits.validation, args.test_batch_size)
@@ -97,9 +90,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     # 4. Shard each unit, then the root, which keeps tied weights together.
     materialize = materializer(model, args.seed)
     if args.compile:
-        models.compile_blocks(model, T5Block)
+        models.compile_blocks(model, block)
     if every := args.activation_checkpointing:
-        checkpoint_activations(model, T5Block, every, args.activation_offload)
+        checkpoint_activations(model, block, every, args.activation_offload)
     mesh, reshard = make_mesh(args.device, args.shard_size), args.sharding != "grad-op"
     how: Any = dict(mesh=mesh, mp_policy=args.precision.policy(), offload_policy=args.offload)
     if args.fsdp_version == 1:
@@ -114,14 +107,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         limit_inflight_gathers(model, units, args.max_inflight_gathers)
 
     # 5. Build the optimizer on the shards. Run loads the checkpoint into both.
-    optimizer = torch.optim.AdamW(decay_groups(model, args.weight_decay), lr=args.lr, fused=True)
+    groups = decay_groups(model, args.weight_decay)
+    optimizer = torch.optim.AdamW(groups, lr=args.lr, betas=args.betas, fused=True)
     state = TrainState(model, optimizer, args.precision.scaler())
 
     def validate(summaries: int = 0) -> Metrics:
         metrics = evaluate(state, validation, summed_loss)
         if count := min(summaries, len(splits.validation)):
             first = batches_of(splits.validation.take(count), args.test_batch_size)
-            metrics |= score_summaries(model, tokenizer, first, args.max_target_length)
+            search = args.max_target_length, args.num_beams
+            metrics |= score_summaries(model, tokenizer, first, *search)
         return metrics
 
     with Run(args, state, tokenizer, identity, train.steps_per_epoch) as run:

@@ -1,6 +1,7 @@
 """Turn a checkpoint of either form into a folder for from_pretrained. One process, no GPU."""
 
 import argparse
+import json
 import shutil
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from utils.checkpoint import read_weights
 from utils.errors import UserError
+from utils.models import tuning
 
 
 def export_checkpoint(checkpoint: Path, folder: Path) -> None:
@@ -32,7 +34,14 @@ def export_checkpoint(checkpoint: Path, folder: Path) -> None:
         for name in (read_manifest(checkpoint) or {}).get("files", []):
             if not name.endswith((".distcp", ".metadata", ".safetensors")):
                 shutil.copyfile(checkpoint / name, draft / name)
-        save_file(read_weights(checkpoint), draft / "model.safetensors", {"format": "pt"})
+        weights = read_weights(checkpoint)
+        if (draft / "adapter_config.json").exists():  # It holds only what LoRA trained.
+            (adapter := Path(scratch, "adapter")).mkdir()
+            (draft / "adapter_config.json").rename(adapter / "adapter_config.json")
+            tuning.write_adapter(weights, adapter)
+            (architecture,) = json.loads((draft / "config.json").read_text())["architectures"]
+            weights = tuning.merge_adapter(adapter, architecture)
+        save_file(weights, draft / "model.safetensors", {"format": "pt"})
         publish(draft, folder.resolve())
     if bare:
         print(f"{checkpoint} has no config or checksums, so {folder} holds only the weights.")

@@ -35,6 +35,7 @@ class TrainState:
     optimizer: torch.optim.Optimizer
     scaler: Any = None  # A mixed_precision.LossScaler, for fp16.
     step: int = 0
+    trained_only: bool = False  # Leave out frozen weights, which the caller loads by other means.
 
     @property
     def loss_scale(self) -> float:
@@ -82,6 +83,10 @@ def export_model(
     weights = gather_on_rank_0(_without_aliases(model, sd.get_model_state_dict(model)))
     with raise_together(_CANNOT_WRITE.format(path=folder), _DISK_ERRORS, group):
         if dist.get_rank() == 0:
+            if hasattr(model, "peft_config"):
+                from .adapters import merged  # Which a copy of this file needs only for peft.
+
+                weights = merged(model, weights)
             Path(folder).mkdir(parents=True, exist_ok=True)
             write_model_files(model, tokenizer, folder)
             save_file(weights, Path(folder, "model.safetensors"), {"format": "pt"})
@@ -167,6 +172,9 @@ def _sharded_listing(folder: Path | str) -> dict[str, Any]:
 
 
 def _flatten(state: TrainState, weights: dict[str, Any], moments: Any) -> Tensors:
+    if state.trained_only:
+        trained = {_plain(name) for name, w in state.model.named_parameters() if w.requires_grad}
+        weights = {name: x for name, x in weights.items() if name in trained or ".lora_" in name}
     tensors = {f"model.{name}": t for name, t in _without_aliases(state.model, weights).items()}
     for name, slots in moments.items():
         tensors |= {f"optimizer.{name}.{slot}": torch.as_tensor(x) for slot, x in slots.items()}
@@ -212,14 +220,17 @@ def _load(state: TrainState, shapes: dict[str, Any], read: Callable[[Tensors], o
 
 
 def _aliases(model: nn.Module) -> dict[str, str]:
-    """Each further name of a tied weight, with its first name, both without FSDP1's prefix."""
+    """Each further name of a tied weight, with its first name."""
     first: dict[Tensor, str] = {}
     aliases = {}
     for name, weight in model.named_parameters(remove_duplicate=False):
-        name = name.replace("_fsdp_wrapped_module.", "")
         if first.setdefault(weight, name) != name:
-            aliases[name] = first[weight]
+            aliases[_plain(name)] = _plain(first[weight])
     return aliases
+
+
+def _plain(name: str) -> str:
+    return name.replace("_fsdp_wrapped_module.", "")  # FSDP1's prefix.
 
 
 def _without_aliases(model: nn.Module, weights: dict[str, Any]) -> Tensors:

@@ -1,6 +1,7 @@
 """Arrange the ranks in a mesh, and let them speak and agree on the host."""
 
 import os
+import re
 import sys
 from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
@@ -55,9 +56,16 @@ def together(
     return raise_together(message, catch, group or host_group())
 
 
+def as_text(message: str) -> str:
+    """With control characters spelled out, so that users' data cannot steer a terminal."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], message)
+
+
 def say(message: str) -> None:
     """Print on rank 0. Neither an ASCII terminal nor a closed one stops a run."""
     if dist.get_rank() == 0:
         encoding = sys.stdout.encoding or "utf-8"
         with suppress(OSError):
-            print(message.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+            print(
+                as_text(message).encode(encoding, "backslashreplace").decode(encoding), flush=True
+            )

@@ -1,1 +1,2 @@
-from ..data.records import Columns, Document, find_files, read_documents, split_document
+from ..data.files import find_files
+from ..data.records import Columns, Document, read_documents, split_document

@@ -87,7 +87,7 @@ def _joined(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 def _token_bytes(rows: pa.RecordBatch) -> bytes:
     """Row by row, each list's length and then its ids, as int32. Checkpoints hold the digest."""
-    lists = [column for column in rows.columns if pa.types.is_list(column.type)]
+    lists = [column for column in rows.columns if column.type == pa.list_(pa.int32())]
     by_row = np.arange(len(lists) * len(rows)).reshape(len(lists), -1).T.flatten()
     ordered = pa.concat_arrays(lists).take(by_row)
     lengths = ordered.value_lengths().to_numpy()

@@ -3,8 +3,9 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice, pairwise
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +15,9 @@ from datasets import Dataset
 
 from ..errors import UserError
 from ..ranks import gather, local_rank, say, together
-from . import cache, corpus, records
+from . import cache, corpus, instructions, ready, records
+from .files import find_files, is_pattern
 from .progress import progress
-from .records import Document
 
 Tokenize = Callable[..., Iterator[dict[str, Any]]]
 
@@ -31,6 +32,10 @@ class Sources(NamedTuple):
     validation_split: str | None = None
     columns: records.Columns = (None,)
     validation_only: bool = False
+    encoding: str | None = None
+    max_length: int | None = None  # With this, rows of ready `input_ids` are taken too.
+    instructions: bool = False  # Whether prompts and conversations are.
+    summary_list: str | None = None
 
 
 class Splits(NamedTuple):
@@ -66,6 +71,9 @@ def load_splits(sources: Sources, tokenizer: Any, tokenize: Tokenize, **settings
         if sources.validation_only:
             return Splits(_dataset(validation[:0]), _dataset(validation), digest, about)
     train, digest = prepare(sources.train, sources.train_split, "train")
+    same = sources.train == sources.validation and sources.train_split != sources.validation_split
+    if same and sources.validation and about["digest"] == digest[:16]:
+        raise UserError(f"{sources.train} has no splits. Give validation a file of its own.")
     if not sources.validation:
         train, validation = _hold_out(train)
         name = f"held out of {_name(sources.train, sources.train_split)}"
@@ -93,7 +101,11 @@ def _hold_out(table: pa.Table) -> tuple[pa.Table, pa.Table]:
 
 
 def _name(source: str | None, split: str | None) -> str:
-    name = os.path.abspath(source) if source and os.path.exists(source) else source
+    name = (
+        os.path.abspath(source)
+        if source and (os.path.exists(source) or is_pattern(source))
+        else source
+    )
     return (name or "the built-in corpus") + (f" ({split})" if split else "")
 
 
@@ -106,68 +118,87 @@ def _prepare(
     tokenize: Tokenize,
     settings: dict[str, Any],
 ) -> dict[str, Any]:
-    wanted = sources.columns
-    notes: list[str] = []
-    files = records.find_files(source, sources.config, split, role, say) if source else []
-    origin = (files, cache.checksums(files)) if source else sys.version
+    files = find_files(source, sources.config, split, role, say) if source else None
+    origin = sys.version if files is None else (files, cache.checksums(files))
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    recipe = wanted, settings, cache.describe_tokenizer(tokenizer), inspect.getsource(tokenize)
-    place, source = cache.entry(origin, recipe, code), source or "the built-in corpus"
+    how = (
+        sources.columns,
+        sources.encoding,
+        sources.max_length,
+        sources.instructions,
+        sources.summary_list,
+    )
+    recipe = how, settings, cache.describe_tokenizer(tokenizer), inspect.getsource(tokenize)
+    place, notes = cache.entry(origin, recipe, code), list[str]()
+    tokenize = partial(tokenize, **settings)
+    tables = _tables(source or "the built-in corpus", files, sources, tokenizer, tokenize, notes)
+    return (cache.find(place) or cache.store(place, tables, notes)) | {"place": place}
 
-    def tables() -> Iterator[pa.Table]:
-        if origin != sys.version:
-            documents = records.read_documents(files, wanted, notes.append)
-        else:
-            documents = corpus.summaries() if len(wanted) == 2 else corpus.prose()
-        made = tokenize(documents, tokenizer, **settings)
-        rows = iter(progress(made, desc="Tokenizing", unit=" examples", delay=2))
-        count = truncated = 0
-        while group := list(islice(rows, 256)):
-            count += len(group)
-            truncated += sum(row.pop("truncated", False) for row in group)
-            yield _table(group)
-        if not count:
-            raise UserError(
-                " ".join([f"{source} is empty of examples.", *notes, "Pass other data."])
+
+def _tables(
+    source: str,
+    files: list[Path] | None,
+    sources: Sources,
+    tokenizer: Any,
+    tokenize: Tokenize,
+    notes: list[str],
+) -> Iterator[pa.Table]:
+    wanted, limit, note = sources.columns, sources.max_length or 0, notes.append
+    others = [["input_ids"]] * bool(limit and len(wanted) == 1)
+    others += [["messages"], ["prompt", "completion"]] * sources.instructions
+    items: Iterator[Any] = corpus.summaries() if len(wanted) == 2 else corpus.prose()
+    if files is not None:
+        items = records.read_documents(
+            files, wanted, note, sources.encoding, sources.summary_list, others
+        )
+    count = truncated = 0
+    with progress(desc="Tokenizing", unit=" examples", delay=2) as bar:
+        for number, (kind, group) in enumerate(groupby(items, _kind_of)):
+            if number:
+                raise UserError(f"{source} mixes text, conversations or token ids. Pass one kind.")
+            if kind == "tokens":
+                vocabulary = getattr(tokenizer, "model_vocab_size", len(tokenizer))
+                tables = ready.tables(group, vocabulary, limit, sources.instructions, note)
+            elif kind == "instructions":
+                tables = _in_tables(instructions.rows(group, tokenizer, limit, note))
+            else:
+                tables = _in_tables(tokenize(group, tokenizer))
+            for table in tables:
+                if "truncated" in table.column_names:
+                    truncated += sum(map(bool, table["truncated"].to_pylist()))
+                    table = table.drop_columns("truncated")
+                count += len(table)
+                bar.update(len(table))
+                yield table
+    if not count:
+        raise UserError(" ".join([f"{source} is empty of examples.", *notes, "Pass other data."]))
+    if truncated:
+        notes.append(
+            f"{source}: truncated {truncated:,} of {count:,} examples ({truncated / count:.1%})."
+        )
+
+
+def _kind_of(item: object) -> str:
+    if not isinstance(item, records.Other):
+        return "text"
+    return "tokens" if item.columns == ["input_ids"] else "instructions"
+
+
+def _in_tables(rows: Iterator[dict[str, Any]]) -> Iterator[pa.Table]:
+    """Lists hold token ids, unless the first has fractions; tuples hold texts."""
+    rows, types = iter(rows), dict[str, Any]()
+    while group := list(islice(rows, 256)):
+        for name, first in group[0].items() if not types else ():
+            inner = (
+                pa.float64()
+                if isinstance(first, list) and float in map(type, first)
+                else pa.int32()
             )
-        if truncated:
-            share = f"{truncated:,} of {count:,} examples ({truncated / count:.1%})"
-            notes.append(f"{source}: truncated {share}.")
-
-    return (cache.find(place) or cache.store(place, tables(), notes)) | {"place": place}
-
-
-def _table(rows: list[dict[str, Any]]) -> pa.Table:
-    ids = pa.list_(pa.int32())
-    columns = {
-        name: pa.array([row[name] for row in rows], ids if isinstance(first, list) else None)
-        for name, first in rows[0].items()
-    }
-    return pa.table(columns | {"length": columns["input_ids"].value_lengths()})
-
-
-def in_groups(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    """Groups large enough for the tokenizer to be fast, and small enough to keep memory flat."""
-    group, size = [], 0
-    for document in documents:
-        group.append(document)
-        size += 100 + len(document.text) + len(document.summary)
-        if size > 2**18:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
-
-
-def pack(documents: Iterable[Document], tokenizer: Any, size: int, end: int) -> Iterator[list[int]]:
-    """Blocks of `size` tokens, with `end` after each document. The last may be short."""
-    tokens: list[int] = []
-    for group in in_groups(documents):
-        encoded = tokenizer([document.text for document in group], add_special_tokens=False)
-        for document, ids in zip(group, encoded["input_ids"], strict=True):
-            tokens += ids + [end] * document.ends
-        whole = len(tokens) - len(tokens) % size
-        yield from (tokens[start : start + size] for start in range(0, whole, size))
-        del tokens[:whole]
-    if tokens:
-        yield tokens
+            types[name] = (
+                pa.list_(pa.string() if isinstance(first, tuple) else inner)
+                if isinstance(first, list | tuple)
+                else None
+            )
+        types |= {"truncated": None} if any("truncated" in row for row in group) else {}
+        columns = {name: pa.array([row.get(name) for row in group], x) for name, x in types.items()}
+        yield pa.table(columns | {"length": columns["input_ids"].value_lengths()})

@@ -1,6 +1,9 @@
 """Hugging Face's side: open a model, make it fast, score it, and generate from it."""
 
+from .architectures import find_blocks
 from .compiling import compile_blocks
+from .generation import continue_text
 from .head import summed_cross_entropy
 from .kernels import no_padding
-from .opening import open_model, open_tokenizer
+from .opening import open_model
+from .tokenizer import decoder_start, open_tokenizer, tokenizer_for

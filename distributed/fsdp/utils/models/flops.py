@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..data.batching import Batch
 from ..fsdp1 import plain_name
+from .architectures import PLAIN
 
 # Dense 16-bit TFLOP/s. Data sheets often headline twice this, with sparsity.
 _PEAKS = {
@@ -35,12 +36,12 @@ def peak_flops(device_name: str, dtype: torch.dtype) -> float | None:
 def training_flops(model: Any, batches: list[Batch]) -> int:
     """The matrix products of a forward and backward pass, less padding and recomputation.
 
-    Of a plain module nothing is known, and its count is 0.
+    It is 0 where it is not known: for other architectures than the plain ones, or frozen weights.
     """
-    if not hasattr(model, "get_output_embeddings"):
-        return 0
     if model not in _known:
         _known[model] = _weights_used(model)
+    if not any(_known[model]):
+        return 0
     config, (per_input, per_decoded, per_target) = model.config, _known[model]
     heads = config.num_attention_heads
     width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
@@ -54,6 +55,11 @@ def training_flops(model: Any, batches: list[Batch]) -> int:
 
 def _weights_used(model: Any) -> tuple[int, int, int]:
     """How many weights each input token, decoder token and target is multiplied by."""
+    config = getattr(model, "config", None)
+    plain = getattr(config, "model_type", None) in PLAIN
+    unusual = any(getattr(config, x, None) for x in ("add_cross_attention", "use_sliding_window"))
+    if not plain or unusual or not all(weight.requires_grad for weight in model.parameters()):
+        return 0, 0, 0
     head = set(model.get_output_embeddings().modules())
     per_input = per_decoded = per_target = 0
     for name, module in model.named_modules():

@@ -1,19 +1,27 @@
-"""Open a model without holding it whole, and its tokenizer."""
+"""Open a model without holding it whole."""
 
+import copy
+import logging
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 from zipfile import is_zipfile
 
 import torch
+import transformers
 from huggingface_hub import try_to_load_from_cache
-from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from ..errors import UserError
+from ..initialization import _fresh
 from ..ranks import local_rank, say, together
+from . import architectures
 from .kernels import ATTENTION, fuse_kernels
+from .tuning import Trained, choose_trained
 
 _NO_MODEL = (
     "cannot load --model {name}: {{}}. Pass a hub id, or a folder with config.json and weights."
@@ -36,57 +44,105 @@ def read_config(name: str) -> Any:
     def load(**options: Any) -> Any:
         if Path(name, "manifest.json").exists():
             raise UserError(f"{name} is a checkpoint. Pass it to --resume, or export it first.")
+        if Path(name, "adapter_config.json").exists():
+            raise UserError(f"{name} is an adapter. Pass a merged model, such as its run's model/.")
         if name.startswith(("/", ".")) and not Path(name).is_dir():
             raise FileNotFoundError("no such folder")
-        return AutoConfig.from_pretrained(name, attn_implementation=ATTENTION, **options)
+        settings = {"trust_remote_code": False, "attn_implementation": None}
+        return transformers.AutoConfig.from_pretrained(name, **settings, **options)
 
-    return _load(name, _NO_MODEL, load)
+    config = _load(name, _NO_MODEL, load)
+    for part in (config, config.get_text_config()):
+        part.update(architectures.HARMLESS)
+        vars(part).pop("gradient_checkpointing", None)  # --activation-checkpointing decides that.
+    return config
 
 
-def input_length(config: Any, wanted: int | None) -> int:
+def input_length(config: Any, wanted: int | None, flag: str = "--max-length") -> int:
     """`wanted`, if the model can take it. The default is 512, or the model's limit if lower."""
-    positions = getattr(config, "max_position_embeddings", None)
+    positions = architectures.positions(config)
     if wanted and positions and wanted > positions:
         raise UserError(
-            f"--max-length {wanted} is beyond the {positions} positions of "
+            f"{flag} {wanted} is beyond the {positions} positions of "
             f"{config.name_or_path}. Pass {positions} or less."
         )
     return wanted or min(512, positions or 512)
 
 
-def open_model(model_class: type[PreTrainedModel], name: str, seed: int, empty: bool) -> Any:
+def open_model(auto: Any, name: str, seed: int, empty: bool, trained: Trained | None = None) -> Any:
     """The model, with weights memory-mapped from its files or, if `empty`, on the meta device.
 
-    Neither takes private memory.
+    Neither takes private memory. `auto` is one of transformers' three Auto classes for language.
     """
-    config = read_config(name)
-    family = model_class.config_class.model_type
-    if config.model_type != family:
-        raise UserError(
-            f"{name} is a {config.model_type} model, but this script trains {family}. "
-            "Pass another --model, or run that family's script."
-        )
-    if empty:
-        with together(_NO_MODEL.format(name=name), Exception), torch.device("meta"):
-            model = model_class(config)
-    else:
-        torch.manual_seed(seed)  # All ranks draw the same for weights not in the file.
-        load = partial(
-            model_class.from_pretrained,
-            name,
-            config=config,
-            dtype="auto",  # The file's own: a cast here would copy the whole model.
-            use_kernels=False,  # The hub's would replace ours at each train() and eval().
-            output_loading_info=True,
-        )
-        model, found = _load(name, _NO_MODEL, load)
-        if missing := sorted(found["missing_keys"]):
-            say(f"warning: {len(missing)} weight(s) start fresh, such as {missing[0]}.")
-        _warn_of_old_format(name)
-    model.config.dtype = torch.float32
-    model.config.architectures = [model_class.__name__]
+    config, trained = read_config(name), trained or Trained()
+    architectures.check_config(config, auto.__name__)
+    settings = (
+        {"attn_implementation": ATTENTION} if config.model_type in architectures.PLAIN else {}
+    )
+    torch.manual_seed(seed)  # All ranks draw the same for weights not in the file.
+    with _showing_warnings():
+        if empty:
+            with together(_NO_MODEL.format(name=name), Exception):
+                model = _skeleton(auto, config, **settings)
+        else:
+            model = _pretrained(auto, name, config, bool(trained.lora_rank), settings)
+    architectures.check_model(model)
+    for part in (model.config, *(getattr(model.config, x) for x in model.config.sub_configs)):
+        if part is not None:
+            part.dtype = torch.float32
+    model.config.architectures = [type(model).__name__]
     fuse_kernels(model)
+    choose_trained(model, trained)
     return model
+
+
+def _skeleton(auto: Any, config: Any, **settings: Any) -> Any:
+    with torch.device("meta"):
+        return auto.from_config(config, dtype=torch.float32, **settings)
+
+
+def _pretrained(auto: Any, name: str, config: Any, frozen: bool, settings: dict[str, Any]) -> Any:
+    load = partial(
+        auto.from_pretrained,
+        name,
+        config=config,
+        dtype="auto",  # The file's own: a cast here would copy the whole model.
+        use_kernels=False,  # The hub's would replace ours at each train() and eval().
+        output_loading_info=True,
+        **settings,
+    )
+    model, found = _load(name, _NO_MODEL, load)
+    if missing := sorted(found["missing_keys"]):
+        if frozen:
+            raise UserError(
+                f"{name} lacks {missing[0]}, which LoRA would not train. Drop --lora-rank."
+            )
+        say(f"warning: {len(missing)} weight(s) start fresh, such as {missing[0]}.")
+    _warn_of_old_format(name)
+    # Constants that are in no file, such as Gemma's embedding scale, were made in its type too.
+    stored, skeleton = model.state_dict(), None
+    for key, buffer in model.named_buffers():
+        if buffer.dtype in (torch.float16, torch.bfloat16):
+            skeleton = skeleton or _skeleton(auto, copy.deepcopy(config))
+            buffer.data = buffer.float() if key in stored else _fresh(skeleton, key, 0)
+    return model
+
+
+@contextmanager
+def _showing_warnings() -> Iterator[None]:
+    """What transformers says of a config, once. Its report on the weights is ours to give."""
+    logger, heard = logging.getLogger("transformers"), BufferingHandler(1000)
+    level, handlers = logger.level, logger.handlers
+    logger.handlers = [heard]
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.handlers = handlers
+        logger.setLevel(level)
+    for message in dict.fromkeys(record.getMessage().strip() for record in heard.buffer):
+        if not re.search("LOAD REPORT|to tie|generation flags", message):
+            say(f"warning: transformers says: {message.splitlines()[0]}")
 
 
 def _warn_of_old_format(name: str) -> None:
@@ -94,26 +150,9 @@ def _warn_of_old_format(name: str) -> None:
         path = Path(name, file) if Path(name).is_dir() else try_to_load_from_cache(name, file)
         return Path(path) if isinstance(path, str | Path) and Path(path).exists() else None
 
-    if (
-        not local("model.safetensors")
-        and (old := local("pytorch_model.bin"))
-        and not is_zipfile(old)
-    ):
+    old = local("pytorch_model.bin")
+    if old and not local("model.safetensors") and not is_zipfile(old):
         say(
             f"warning: {name} has its weights in the format before PyTorch 1.6, which every rank "
             "loads whole. If memory is short, save the model again with save_pretrained."
         )
-
-
-def open_tokenizer(name: str, vocab_size: int) -> Any:
-    def load(**options: Any) -> Any:
-        tokenizer = AutoTokenizer.from_pretrained(name, **options)
-        # Without its files, transformers makes up a tokenizer of little but special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise ValueError("it has no vocabulary")
-        if len(tokenizer) > vocab_size:
-            raise ValueError(f"it has {len(tokenizer)} tokens, and the model only {vocab_size}")
-        return tokenizer
-
-    advice = "Save the model's tokenizer beside its config."
-    return _load(name, f"cannot load the tokenizer of {{name}}: {{{{}}}}. {advice}", load)

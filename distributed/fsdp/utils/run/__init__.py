@@ -3,7 +3,7 @@
 from . import interrupt  # Before the slow imports.
 from .bookkeeping import Run
 from .evaluation import Metrics, evaluate
-from .flags import Flags, SummaryFlags
+from .flags import CausalFlags, Flags, SummaryFlags
 from .launching import launch
 from .parsing import read_flags
 from .plan import describe as describe_plan

@@ -27,6 +27,7 @@ class Run(ExitStack):
     ):
         super().__init__()
         self._args, self._state, self._epoch_steps = args, state, epoch_steps
+        state.trained_only = bool(args.lora_rank)
         cpu.tune(state.model, args.device)
         self._checkpoints = self.enter_context(
             Checkpoints(
@@ -70,7 +71,11 @@ class Run(ExitStack):
         args = self._args
         shape = args.lr_schedule, args.warmup_steps, args.gamma
         factor = schedule.lr_factor(step, self.last_step, self._epoch_steps, *shape)
-        steps.start_step(self._state, step, args.lr * factor, args.seed)
+        lr = args.lr * factor
+        if step > args.warmup_steps:
+            falls = args.lr_schedule in ("cosine", "linear")
+            lr = lr + args.min_lr * (1 - factor) if falls else max(lr, args.min_lr)
+        steps.start_step(self._state, step, lr, args.seed)
 
     def end_step(self, batches: list[Batch], losses: list[Tensor], norm: Tensor) -> None:
         """Log the step. If any rank got a signal, all save it and exit."""

@@ -12,7 +12,7 @@ from ..data.batching import Batch
 from ..errors import UserError
 from ..gradients import evaluating
 from ..loss import Loss
-from ..ranks import host_group
+from ..ranks import host_group, say
 from .stopping import stoppable
 
 LossFunction = Callable[[Any, Batch], Loss]
@@ -38,6 +38,9 @@ def evaluate(
             f"the validation loss is not finite at step {state.step}. "
             "Lower --lr, or use bf16 or fp32 in place of fp16."
         )
+    if not targets:
+        say("warning: the validation data has no target to predict, so it has no loss. Add data.")
+        loss = hit_rate = math.nan
     metrics = {"event": "eval", "step": state.step, "loss": loss, "examples": examples}
     metrics |= {"tokens": tokens, "targets": targets}
     return metrics | {"accuracy": hit_rate} if accuracy else metrics

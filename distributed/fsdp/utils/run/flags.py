@@ -11,6 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
 from ..data import Sources
 from ..mixed_precision import DTYPES, Precision
+from ..models.tuning import Trained
 from .silence import DEFAULT_TIMEOUT
 
 
@@ -46,6 +47,18 @@ def at_least(low: float, kind: type = int, high: float = 2**63 - 1) -> Callable[
 _count, _positive, _amount = at_least(0), at_least(1), at_least(0, float)
 
 
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"Python knows no encoding {name!r}") from None
+    return name
+
+
+def count_or_all(text: str) -> int:
+    return 2**63 - 1 if text == "all" else int(_count(text))
+
+
 class Origin(NamedTuple):
     """What run.json keeps of how the flags came about."""
 
@@ -69,6 +82,8 @@ class Flags:
     train_split: str | None = flag(None, "the split of --train-data (train)")
     val_split: str | None = flag(None, "the split of --val-data (validation)")
     text_column: str | None = flag(None, "the column of the text (text, or a well-known name)")
+    encoding: str | None = flag(None, "of text files (UTF-8, UTF-16 or Windows-1252)",
+        type=_encoding)
     max_length: int = flag(None, "tokens in an input (512, or the model's limit)", type=at_least(3))
 
     batch_size: int = flag(4, "examples per rank and forward call (4)", type=_positive,
@@ -85,8 +100,20 @@ class Flags:
     lr_schedule: str = flag("cosine", "(cosine)", choices=["cosine", "linear", "constant", "step"])
     gamma: float = flag(0.7, "the step schedule's factor per epoch (0.7)",
         type=at_least(0, float, 10))
+    min_lr: float = flag(0.0, "the rate that the schedule falls to (0)", type=_amount)
+    betas: tuple[float, float] = flag((0.9, 0.999), "AdamW's (0.9 0.999)", nargs=2,
+        type=at_least(0, float, 0.9999999), metavar="BETA")
     max_grad_norm: float = flag(1.0, "clip to this; 0 only logs (1.0)", type=_amount)
     grad_norm_type: float = flag("2", "(2)", choices=["1", "2", "inf"])
+
+    lora_rank: int | None = flag(None, "train LoRA adapters of this rank, and nothing else",
+        type=at_least(1, high=2**14), metavar="R", section="training a part")
+    lora_alpha: float | None = flag(None, "their scale is this over the rank (twice the rank)",
+        type=at_least(1e-6, float))
+    lora_targets: tuple[str, ...] | None = flag(None, "layers to adapt (all linear but the head)",
+        nargs="+", action="extend", metavar="NAME")
+    freeze: tuple[str, ...] | None = flag(None, "do not train these, such as wte or 'h.[0-5]'",
+        nargs="+", action="extend", metavar="PATTERN")
 
     device: torch.device = flag("auto", "(GPUs, if any)", choices=["auto", "cuda", "cpu"],
         section="memory and speed")
@@ -140,9 +167,13 @@ class Flags:
 
     @property
     def sources(self) -> Sources:
-        columns = [x for name, x in vars(self).items() if name in ("text_column", "summary_column")]
         splits = self.dataset_config, self.train_split, self.val_split
-        return Sources(self.train_data, self.val_data, *splits, tuple(columns), self.eval_only)
+        columns, rest = (self.text_column,), (self.eval_only, self.encoding, self.max_length)
+        return Sources(self.train_data, self.val_data, *splits, columns, *rest)
+
+    @property
+    def trained(self) -> Trained:
+        return Trained(self.lora_rank, self.lora_alpha, self.lora_targets, self.freeze)
 
     @property
     def offload(self) -> OffloadPolicy:
@@ -156,7 +187,25 @@ class SummaryFlags(Flags):
 
     summary_column: str | None = flag(None, "its column (summary, or a well-known name)",
         section="summarization")
-    prefix: str = flag("summarize: ", "put before each text (%(default)r)", type=str)
-    max_target_length: int = flag(150, "tokens in a summary (150)", type=at_least(2, high=2**16))
-    rouge_examples: int = flag(8, "summaries to score at the end (8)", type=_count)
+    summary_list: str | None = flag(None, "what a list in that column is (sentences)",
+        choices=["sentences", "references"])
+    prefix: str = flag(None, "put before each text ('summarize: ' for T5, else none)", type=str)
+    max_target_length: int = flag(None, "tokens in a summary (150)", type=at_least(2, high=2**16))
+    rouge_examples: int = flag(8, "summaries to score at the end, or all (8)", type=count_or_all)
+    num_beams: int = flag(1, "beams in generating them (1)", type=at_least(1, high=1024))
+
+    @property
+    def sources(self) -> Sources:
+        columns = self.text_column, self.summary_column
+        return super().sources._replace(columns=columns, summary_list=self.summary_list)
+
+
+@dataclass(frozen=True)
+class CausalFlags(Flags):
+    sample: str | None = flag(None, "print a continuation of this at the end", metavar="TEXT",
+        section="generation")
+
+    @property
+    def sources(self) -> Sources:
+        return super().sources._replace(instructions=True)
 # fmt: on

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import transformers
 
 from ..errors import UserError
-from ..ranks import host_group, local_rank, local_ranks, together
+from ..ranks import as_text, host_group, local_rank, local_ranks, together
 from . import cpu, folder, silence
 from .joining import join
 
@@ -45,7 +45,7 @@ def _exit_status(main: Callable[[], object]) -> str | int | None:
         main()
     except UserError as error:
         if local_rank() == 0:
-            print(f"error: {error}", file=sys.stderr, flush=True)
+            print(as_text(f"error: {error}"), file=sys.stderr, flush=True)
         return 1
     except SystemExit as stop:
         return stop.code

@@ -10,6 +10,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from ..data.files import is_pattern
 from ..errors import UserError
 from ..mixed_precision import DTYPES
 from ..ranks import say
@@ -20,6 +21,7 @@ from .resuming import run_folder
 
 _F = TypeVar("_F", bound=Flags)
 _THIS_TIME_ONLY = "output_dir", "resume", "eval_only", "dry_run", "profile"
+_SETTLED_ONCE = "max_length", "max_target_length", "prefix", "global_batch_size"
 _FOLLOW_THE_HARDWARE = "device", "precision", "shard_size", "test_batch_size"
 # Recorded flags that give way to other hardware or to a given flag; the earlier, the sooner.
 _YIELDING = """
@@ -53,11 +55,12 @@ def read_flags(
     asked, args = _first_that_works(defaults, recorded, given)
     silence.set_timeout(args.timeout)
     args.resume = settling.settle_checkpoint(args)
-    settling.settle_length(args)
+    settling.settle_for_model(args)
     settling.warn_of_idle_offload(args)
     args.grad_norm_type = float(args.grad_norm_type)
 
-    settled = {name: getattr(args, name) for name in ("max_length", "global_batch_size")}
+    settled = {name: getattr(args, name) for name in _SETTLED_ONCE if name in args}
+    settled["betas"] = list(args.betas)  # As JSON will have it.
     asked = {k: x for k, x in _portable(asked | settled).items() if k not in _THIS_TIME_ONLY}
     changed = {k: [x, asked[k]] for k, x in recorded.items() if asked.get(k, x) != x}
     for name, (was, now) in changed.items():
@@ -72,7 +75,8 @@ def read_flags(
         changed=changed,
         continues=bool(folder) and folder.resolve() == args.output_dir.resolve(),  # type: ignore[union-attr]
     )
-    return kind(**vars(args), origin=origin)
+    fixed: Any = {k: tuple(x) if isinstance(x, list) else x for k, x in vars(args).items()}
+    return kind(**fixed, origin=origin)
 
 
 def make_parser(
@@ -109,4 +113,8 @@ def _first_that_works(
 def _portable(flags: dict[str, Any]) -> dict[str, Any]:
     """With paths that hold from any working folder. Hub ids stay as they are."""
     paths = {k: os.path.expanduser(flags.get(k) or "") for k in ("model", "train_data", "val_data")}
-    return flags | {k: os.path.abspath(path) for k, path in paths.items() if os.path.exists(path)}
+    return flags | {
+        k: os.path.abspath(path)
+        for k, path in paths.items()
+        if os.path.exists(path) or is_pattern(path)
+    }

@@ -4,9 +4,12 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
+from ..models.architectures import PLAIN
+from ..models.head import straight_head
 from .flags import Flags
 
 
@@ -75,7 +78,16 @@ def describe(model: nn.Module, units: list[nn.Module], args: Flags) -> str:
         f"{_bytes(plan.gradients)} gradients, {_bytes(plan.optimizer)} optimizer state; "
         "activations and gathered units are not included\n"
         f"  each step: {args.global_batch_size} examples, {_bytes(plan.sent)} sent per rank"
+        f"{_kernels(model)}"
     )
+
+
+def _kernels(model: Any) -> str:
+    if not hasattr(model, "get_output_embeddings"):
+        return ""
+    attention = "ours" if model.config.model_type in PLAIN else "the model's own"
+    loss = "ours, in chunks" if straight_head(model) else "from the model's own logits"
+    return f"\n  attention: {attention}; loss: {loss}"
 
 
 def _bytes(count: int) -> str:

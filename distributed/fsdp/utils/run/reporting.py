@@ -93,8 +93,9 @@ class Reporter(ExitStack):
                 self._bar.close()
         else:
             self._loss_at[metrics["step"]] = metrics["loss"]
-            scores = [f"{key} {x:.4f}" for key, x in metrics.items() if isinstance(x, float)]
-            say(f"step {metrics['step']}: validation {', '.join(scores)}")
+            scores = {key: x for key, x in metrics.items() if isinstance(x, float)}
+            known = [f"{key} {x:.4f}" for key, x in scores.items() if not math.isnan(x)]
+            say(f"step {metrics['step']}: validation {', '.join(known) or 'has no figure'}")
             metrics = metrics | ({"data": self._data} if self._data else {})
             metrics |= {"eval_only": True} if self._eval_only else {}
         try:

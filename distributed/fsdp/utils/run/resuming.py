@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 from ..data import Splits
 from ..errors import UserError
+from ..models.architectures import HARMLESS
+from ..models.tuning import describe_lora
 from ..ranks import gather, say, together
 from .folder import claim
 from .manifest import Manifest, find_damage, read_manifest
@@ -110,7 +112,8 @@ def _damage(folder: Path) -> str | None:
 def identify(model: Any, splits: Splits, max_length: int, seed: int, batch_size: int) -> Manifest:
     """What decides a run. Call this before sharding, while the model has its first weights."""
     decisive = describe_run(model, splits.digest, max_length, seed, batch_size)
-    return decisive | {"validation": splits.validation_about}  # Which a resume may change.
+    # A resume may change the validation data.
+    return decisive | {"LoRA": describe_lora(model), "validation": splits.validation_about}
 
 
 def describe_run(
@@ -128,6 +131,12 @@ def describe_run(
     }
 
 
+def _computing(config: dict[str, Any]) -> dict[str, Any]:
+    """Without what does not change the result, in the parts of a composite config too."""
+    kept = {k: x for k, x in config.items() if k not in _PROVENANCE and k not in HARMLESS}
+    return {k: _computing(x) if isinstance(x, dict) else x for k, x in kept.items()}
+
+
 def require_same_run(folder: Path, run: Manifest, config: Any) -> None:
     """Refuse a checkpoint whose model config, or any entry of `run`, differs."""
     with together(f"cannot read {folder}: {{}}."):
@@ -135,9 +144,9 @@ def require_same_run(folder: Path, run: Manifest, config: Any) -> None:
         # Both pass through today's transformers, so its new config entries are no difference.
         then = json.loads(type(config).from_pretrained(folder).to_json_string(use_diff=False))
         then["model_type"] = json.loads((folder / "config.json").read_text())["model_type"]
-    now = json.loads(config.to_json_string(use_diff=False))
-    pairs = {f"--model ({k})": (then.get(k), now[k]) for k in now if k not in _PROVENANCE}
-    pairs |= {name: (saved[name], value) for name, value in run.items() if name != "validation"}
+    then, now = _computing(then), _computing(json.loads(config.to_json_string(use_diff=False)))
+    pairs = {f"--model ({k})": (then.get(k), now[k]) for k in now}
+    pairs |= {name: (saved.get(name), value) for name, value in run.items() if name != "validation"}
     differences = [
         f"{name} was {was}, and is {new}" for name, (was, new) in pairs.items() if was != new
     ]

@@ -1,5 +1,6 @@
 """A run's checkpoints: resumed, written atomically, pruned, and saved once more on a signal."""
 
+import math
 import os
 import shlex
 import shutil
@@ -15,8 +16,10 @@ from typing import Any
 import torch.distributed as dist
 
 from .. import checkpoint
+from ..models import tuning
 from ..ranks import gather, host_group, say, together
 from . import folder as output
+from .exporting import export
 from .manifest import (
     Manifest,
     checksum,
@@ -78,7 +81,8 @@ class Checkpoints(ExitStack):
 
     def _load(self, folder: Path) -> None:
         model: Any = self._state.model
-        require_same_run(folder, {} if self._eval_only else self._identity, model.config)
+        needed = {"LoRA": self._identity.get("LoRA")} if self._eval_only else self._identity
+        require_same_run(folder, needed, model.config)
         full = (read_manifest(folder) or {})["form"] == "full"
         (checkpoint.load_full if full else checkpoint.load_sharded)(self._state, folder)
         say(f"Resumed from {folder}")
@@ -123,11 +127,13 @@ class Checkpoints(ExitStack):
         elif self._writer:  # The next step changes the live tensors.
             tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
         fields = {"step": self._state.step, "form": self._form, "interim": interim}
-        self._do(partial(self._write, tensors, fields | {"validation_loss": validation_loss}))
+        self._do(
+            partial(self._write, tensors, fields | {"validation_loss": _known(validation_loss)})
+        )
 
     def note_loss(self, validation_loss: float | None) -> None:
         """Add the loss to the present step's checkpoint, which was saved before it was known."""
-        if self.saved():
+        if self.saved() and _known(validation_loss) is not None:
             self._do(partial(self._amend, self._state.step, validation_loss))
 
     def _do(self, work: Callable[[], None]) -> None:
@@ -165,6 +171,8 @@ class Checkpoints(ExitStack):
                     shutil.rmtree(draft, ignore_errors=True)
                     draft.mkdir(parents=True)
                     checkpoint.write_model_files(self._state.model, self._tokenizer, draft)
+                    if self._state.trained_only:
+                        tuning.write_adapter_config(self._state.model, draft)
             write = checkpoint.write_full if fields["form"] == "full" else checkpoint.write_sharded
             write(tensors, draft, group)
             with together(self._failure, OSError, group):
@@ -220,11 +228,9 @@ class Checkpoints(ExitStack):
             return
         self.save(validation_loss)
         self.wait()
-        draft, folder = self._output_dir / ".model.partial", self._output_dir / "model"
-        if dist.get_rank() == 0:
-            shutil.rmtree(draft, ignore_errors=True)
-        checkpoint.export_model(self._state.model, self._tokenizer, draft, self._group)
-        with together(self._failure):
-            if dist.get_rank() == 0:
-                output.put(draft, folder, self._output_dir)
-        say(f"Saved the model to {folder}")
+        export(self._state, self._tokenizer, self._output_dir)
+
+
+def _known(loss: float | None) -> float | None:
+    """Data without targets has a loss of NaN."""
+    return None if loss is None or math.isnan(loss) else loss

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from ..errors import UserError
 from ..mixed_precision import choose_precision
+from ..models.architectures import default_prefix
 from ..models.opening import input_length, read_config
 from ..ranks import gather, local_ranks, say
 from .launching import select_device
@@ -60,9 +61,13 @@ def settle_checkpoint(args: Namespace) -> Path | None:
     return chosen
 
 
-def settle_length(args: Namespace) -> None:
+def settle_for_model(args: Namespace) -> None:
     config = read_config(args.model)
     args.max_length = input_length(config, args.max_length)
+    if "prefix" in args:
+        args.prefix = default_prefix(config) if args.prefix is None else args.prefix
+        wanted = args.max_target_length or min(150, input_length(config, None))
+        args.max_target_length = input_length(config, wanted, "--max-target-length")
     if args.precision.compute == torch.float16 and "t5" in config.model_type:
         say("warning: pretrained T5 models overflow in fp16. Prefer --precision bf16.")
 
@@ -74,7 +79,14 @@ def warn_of_idle_offload(args: Namespace) -> None:
 
 def _check_combinations(args: Namespace) -> None:
     fsdp1 = args.fsdp_version == 1
+    lora = getattr(args, "lora_rank", None)
     faults = {
+        "--lora-alpha and --lora-targets need --lora-rank.": not lora
+        and any(getattr(args, name, None) for name in ("lora_alpha", "lora_targets")),
+        "LoRA adapts pretrained weights. Drop --from-scratch or --lora-rank.": lora
+        and args.from_scratch,
+        "--lora-rank needs `pip install peft`.": lora and not find_spec("peft"),
+        "--min-lr is above --lr. Lower it.": getattr(args, "min_lr", 0) > getattr(args, "lr", 0),
         "--shard-size needs --sharding hybrid.": args.shard_size and args.sharding != "hybrid",
         "--min-params needs --wrap size.": args.min_params and args.wrap != "size",
         "--max-wrap-depth needs --wrap block or size.": args.max_wrap_depth and args.wrap == "root",

@@ -68,15 +68,15 @@ def measure_step(
             f"the loss or gradient is not finite at step {state.step}, so the run stops without "
             "saving. Lower --lr, or use bf16 or fp32 in place of fp16."
         )
-    metrics |= {"flops": int(flops), "step_seconds": ended - started}
-    metrics |= {"tokens_per_second": tokens / (ended - started)}
+    metrics |= {"flops": int(flops)} if flops else {}
+    metrics |= {"step_seconds": ended - started, "tokens_per_second": tokens / (ended - started)}
     return Outcome(metrics, ended, int(peak), int(signal), bool(trouble))
 
 
 def utilization(metrics: Metrics, device: torch.device, dtype: torch.dtype) -> Metrics:
     """`mfu`, where both the step's work and the device's peak are known."""
     peak = peak_flops(torch.cuda.get_device_name() if device.type != "cpu" else "cpu", dtype)
-    if not (peak and metrics["flops"]):
+    if not (peak and "flops" in metrics):
         return {}
     return {"mfu": metrics["flops"] / (peak * dist.get_world_size() * metrics["step_seconds"])}
 

@@ -1,0 +1,68 @@
+"""From documents to token ids, framed as the tokenizer's model was trained."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from .records import Document
+
+_GROUP = 2**20  # Characters.
+
+
+def frame(tokenizer: Any, target: bool = False) -> tuple[list[int], list[int]]:
+    """The special tokens that the tokenizer puts before and after a text, or a `target`."""
+    found = tokenizer(**{"text_target" if target else "text": "a"}, return_special_tokens_mask=True)
+    ids, special = found["input_ids"], found["special_tokens_mask"]
+    if all(special):
+        return [], []
+    return ids[: special.index(0)], ids[len(ids) - special[::-1].index(0) :]
+
+
+def encode(tokenizer: Any, texts: list[str], target: bool = False) -> list[list[int]]:
+    """Without special tokens."""
+    plain = dict.fromkeys(
+        ["add_special_tokens", "return_attention_mask", "return_token_type_ids"], False
+    )
+    return tokenizer(**{"text_target" if target else "text": texts}, **plain)["input_ids"]
+
+
+def truncated(
+    tokenizer: Any, texts: list[str], limit: int, target: bool = False
+) -> Iterator[tuple[list[int], bool]]:
+    """Each text in at most `limit` tokens, frame and end token included; and whether it was cut."""
+    first, last = frame(tokenizer, target)
+    last = last or [tokenizer.eos_token_id]
+    room = max(0, limit - len(first) - len(last))
+    # No token is 100 characters long, so the rest of a huge text need not be tokenized.
+    for ids in encode(tokenizer, [text[: 100 * limit] for text in texts], target):
+        yield first + ids[:room] + last, len(ids) > room
+
+
+def in_groups(documents: Iterable[Document]) -> Iterator[list[Document]]:
+    """Groups large enough for the tokenizer to be fast, and small enough to keep memory flat."""
+    group, size = [], 0
+    for document in documents:
+        group.append(document)
+        size += 100 + len(document.text) + len(document.summary)
+        if size > _GROUP:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def pack(
+    documents: Iterable[Document], tokenizer: Any, size: int, end: int, start: Sequence[int] = ()
+) -> Iterator[list[int]]:
+    """Blocks of `size` tokens, the last perhaps short. `start` and `end` frame each document."""
+    tokens: list[int] = []
+    begins = True
+    for group in in_groups(documents):
+        for document, ids in zip(group, encode(tokenizer, [x.text for x in group]), strict=True):
+            tokens += start if begins else ()
+            tokens += ids
+            tokens += [end] * (begins := document.ends)
+        whole = len(tokens) - len(tokens) % size
+        yield from (tokens[at : at + size] for at in range(0, whole, size))
+        del tokens[:whole]
+    if tokens:
+        yield tokens
