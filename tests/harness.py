@@ -77,7 +77,9 @@ def _serve(pipes):
         try:
             with cleanup:
                 cleanup.callback(patch.undo)
-                status = launching._exit_status(lambda: _store_result(*case))
+                status = launching._exit_status(
+                    lambda: _store_result(*case), torch.distributed.HashStore()
+                )
         except BaseException:
             traceback.print_exc()
             os._exit(1)  # Which also frees the ranks that wait for this one.

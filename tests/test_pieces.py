@@ -52,7 +52,7 @@ def test_the_tutorial_s_own_loop_runs_on_the_pieces_alone(tmp_path):
     text = (SOURCE / "README.md").read_text()
     code = re.search(r"```python\n(# own_loop.py\n.*?)```", text, re.DOTALL)[1]
     (tmp_path / "own_loop.py").write_text(code)
-    folders = shutil.ignore_patterns("data", "models", "run", "_released")
+    folders = shutil.ignore_patterns("data", "models", "planner", "run", "_released")
     shutil.copytree(SOURCE / "utils", tmp_path / "utils", ignore=folders)
 
     def run(ranks, steps):
@@ -261,7 +261,7 @@ def test_the_chunked_loss_is_cross_entropy(monkeypatch, form, dtype, spread):
     """With a wide `spread`, most targets are certain or hopeless."""
     if form == "gpu":
         monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-        assert loss._sizes(torch.empty(101, 16)) == (4096, 27)
+        assert loss._sizes(torch.empty(101, 16), gpu=True) == (4096, 27)
     torch.manual_seed(0)
     rows = 5000 if form == "gpu" else 50
     ours = [torch.randn(rows, 16) * spread, torch.randn(101, 16), torch.randn(101)]

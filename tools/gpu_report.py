@@ -36,6 +36,7 @@ def _cases(scratch: str, tiny: bool) -> dict[str, Case]:
         label = f"{name}, {' x '.join(str(size) for size in work[2][: 2 + (family == 't5')])}"
         cases[f"{label}: stock"] = "measuring:stock_speed", [scratch, *work]
         cases[f"{label}: ours"] = "measuring:our_speed", [scratch, *work]
+        cases[f"{label}: memory plan"] = "measuring:planned_peak", [scratch, *work]
     return cases
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 from unittest.mock import patch
+from weakref import WeakValueDictionary
 
 from utils.run import Run
 
@@ -19,11 +20,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode  # The one way to see each operation.
 
 from launcher import SCRIPTS
 from make_tiny_model import make_tiny_model
 from utils.data import IGNORE, Batch
 from utils.mixed_precision import choose_precision
+from utils.planner import advice
 from utils.ranks import gather, local_rank, make_mesh
 
 _AUTO = {
@@ -82,7 +86,7 @@ def _train(family: str, folder: Path, shape: list[int], flags: str) -> list[_Res
     with patch.object(Run, "export"):
         _script(family).main(argv + flags.split())
     gather(None)
-    return list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
+    return [json.loads(line) for path in out.glob("metrics.jsonl") for line in path.open()]
 
 
 def _script(family: str) -> Any:
@@ -161,3 +165,75 @@ def stock_speed(scratch: str, family: str, settings: _Config, shape: list[int]) 
     tokens = (ids.numel() + labels.numel() * (family == "t5")) * dist.get_world_size()
     peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else 0
     return {"tokens_per_second": tokens / median(seconds[_WARM_UP:]), "peak": peak}
+
+
+class _LiveBytes(TorchDispatchMode):
+    """The most bytes that tensors hold at once. FSDP resizes storages, so each look asks anew."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.most = 0
+        self._storages: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+    def begin(self, step: int) -> None:
+        """At the second step, which has the optimizer's state from the start."""
+        if step == 2:
+            gc.collect()
+            for x in gc.get_objects():
+                if issubclass(type(x), torch.Tensor):
+                    self._note(x._local_tensor if isinstance(x, DTensor) else x)
+            self.__enter__()
+
+    def _note(self, tensor: Any) -> None:
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu:
+            self._storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented
+        result = func(*args, **kwargs or {})
+        if not func.is_view:
+            for tensor in result if isinstance(result, tuple | list) else [result]:
+                self._note(tensor)
+            self.most = max(self.most, sum(x.nbytes() for x in self._storages.values()))
+        return result
+
+
+def planned_peak(
+    scratch: str,
+    family: str,
+    settings: _Config,
+    shape: list[int],
+    flags: str = "",
+    dropout: float = 0.1,
+) -> _Result:
+    """The planner's figure, against the peak of the second step."""
+    device, folder = _device(), _folder(scratch, family, settings, shape, dropout)
+    if "--lora-rank" in flags:
+        _AUTO[family].from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(
+            folder
+        )
+        gather(None)
+    flags += " --from-scratch" * ("--lora-rank" not in flags)
+    with patch.object(advice, "peak", wraps=advice.peak) as calls:
+        _train(family, folder, shape, f"{flags} --dry-run")
+    planned = advice.peak(*calls.call_args.args).total()
+    del calls
+    live, start_step = _LiveBytes(), Run.start_step
+
+    def watched(run: Run, step: int) -> None:
+        live.begin(step) if device.type == "cpu" else None
+        start_step(run, step)
+
+    with patch.object(Run, "start_step", watched):
+        log = _train(family, folder, shape, f"{flags} --max-steps 2")
+    if device.type == "cpu":
+        live.__exit__(None, None, None)
+    measured = gather(live.most)[0] or log[-1]["peak_memory_bytes"]
+    notes = f"planned {planned / 2**20:,.1f} MiB, {planned / measured - 1:+.1%} from the measured"
+    return {
+        "passed": abs(planned / measured - 1) <= 0.1,
+        "peak": measured,
+        "planned": planned,
+        "notes": notes,
+    }

@@ -197,7 +197,17 @@ def check(script: str, family: str, flags: str = "") -> list[str]:
                 return ["refused", str(error).replace(str(folder), "it")]
         batches = gather(calls.call_args_list[0].args[1])
         reason = gather(first and _difference(script, folder, batches, gradients))[0]
-        return ["differs", reason] if reason else ["equal", ""]
+        return ["differs", reason] if reason else ["equal", _planning(main, flags)]
+
+
+def _planning(main: Any, flags: str) -> str:
+    """Why --dry-run cannot give the model's peak memory, if it cannot."""
+    try:
+        for device in ("cpu", "cuda"):
+            main.main(f"{flags} --dry-run --gpu-memory 80 --device {device}".split())
+    except UserError as error:
+        return f"no plan: {error}"
+    return ""
 
 
 def main() -> None:

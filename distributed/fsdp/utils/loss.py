@@ -32,9 +32,9 @@ def chunked_cross_entropy(
     return Loss(*_ChunkedCrossEntropy.apply(*operands, linear, torch.is_grad_enabled()))
 
 
-def _sizes(weight: Tensor) -> tuple[int, int]:
+def _sizes(weight: Tensor, gpu: bool) -> tuple[int, int]:
     """The rows in a chunk, and the padding of the vocabulary."""
-    if weight.is_cuda:  # Its fast products need aligned sizes, and enough rows to fill the card.
+    if gpu:  # Its fast products need aligned sizes, and enough rows to fill the card.
         return 4096 if len(weight) <= 2**16 else 2048, -len(weight) % 64
     return max(1, weight.shape[1] // 2), 0  # A chunk's logits are half the size of the weight.
 
@@ -57,7 +57,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if needed[1] else None
         d_bias = weight.new_zeros(len(weight), dtype=torch.float32) if needed[2] else None
         ctx.gradients = d_hidden, d_weight, d_bias
-        words, (size, padding) = len(weight), _sizes(weight)
+        words, (size, padding) = len(weight), _sizes(weight, weight.is_cuda)
         if padding:
             weight = F.pad(weight, (0, 0, 0, padding))
             bias = None if bias is None else F.pad(bias, (0, padding))

@@ -37,7 +37,8 @@ bfSixteen_working = Precision(torch.float32, torch.bfloat16)
 def choose_precision(compute: str, reduce: str, device: torch.device) -> Precision:
     """`compute` may be auto: bf16 on a GPU that has it, else fp32."""
     gpu = device.type == "cuda"
-    native_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    absent = not torch.cuda.is_available()  # A plan for a GPU elsewhere takes it to have bf16.
+    native_bf16 = gpu and (absent or torch.cuda.is_bf16_supported(including_emulation=False))
     if compute == "auto":
         compute = "bf16" if native_bf16 else "fp32"
     if gpu and not native_bf16 and "bf16" in (compute, reduce):

@@ -21,6 +21,7 @@ _OFFSET_POSITIONS = {
     "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod",
 }  # fmt: skip
 _REFUSED = {
+    **dict.fromkeys(["encoder-decoder", "fsmt"], "which feeds its decoder in a way of its own"),
     **dict.fromkeys(["cpmant", "prophetnet", "xlnet"], "which trains on a task of its own"),
     **dict.fromkeys(["musicgen", "musicgen_melody", "trocr", "whisper"], "which is not for text"),
     **dict.fromkeys(["reformer", "squeezebert"], "whose layers run in a way that FSDP cannot see"),

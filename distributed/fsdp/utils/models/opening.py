@@ -1,6 +1,7 @@
 """Open a model without holding it whole."""
 
 import copy
+import json
 import logging
 import os
 import re
@@ -145,13 +146,28 @@ def _showing_warnings() -> Iterator[None]:
             say(f"warning: transformers says: {message.splitlines()[0]}")
 
 
-def _warn_of_old_format(name: str) -> None:
-    def local(file: str) -> Path | None:
-        path = Path(name, file) if Path(name).is_dir() else try_to_load_from_cache(name, file)
-        return Path(path) if isinstance(path, str | Path) and Path(path).exists() else None
+def _local(name: str, file: str) -> Path | None:
+    """One of a model's files, if it is on this node."""
+    path = Path(name, file) if Path(name).is_dir() else try_to_load_from_cache(name, file)
+    return Path(path) if isinstance(path, str | Path) and Path(path).exists() else None
 
-    old = local("pytorch_model.bin")
-    if old and not local("model.safetensors") and not is_zipfile(old):
+
+def untie_as_in_the_files(model: Any) -> None:
+    """For a skeleton. transformers ties the head of every T5, and learns better only in loading."""
+    if "t5" in model.config.model_type and (
+        path := _local(model.config.name_or_path, "config.json")
+    ):
+        saved = json.loads(path.read_text())
+        if False in (saved.get("tie_word_embeddings"), saved.get("scale_decoder_outputs")):
+            head = model.get_output_embeddings()
+            head.weight = torch.nn.Parameter(
+                torch.empty_like(head.weight), head.weight.requires_grad
+            )
+
+
+def _warn_of_old_format(name: str) -> None:
+    old = _local(name, "pytorch_model.bin")
+    if old and not _local(name, "model.safetensors") and not is_zipfile(old):
         say(
             f"warning: {name} has its weights in the format before PyTorch 1.6, which every rank "
             "loads whole. If memory is short, save the model again with save_pretrained."

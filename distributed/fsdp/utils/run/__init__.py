@@ -6,5 +6,5 @@ from .evaluation import Metrics, evaluate
 from .flags import CausalFlags, Flags, SummaryFlags
 from .launching import launch
 from .parsing import read_flags
-from .plan import describe as describe_plan
+from .previewing import describe_plan
 from .resuming import identify

@@ -53,9 +53,9 @@ def _dropout(values: Tensor, rate: float) -> Tensor:
     dropped = round(rate * 2**16)
     if not 0 < dropped < 2**16 or torch.compiler.is_compiling():
         return F.dropout(values, rate)
-    bits = torch.empty((values.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    bits = values.new_empty((values.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
     draws = bits.view(torch.int16)[: values.numel()].view(values.shape)
-    keep = torch.ge(draws, dropped - 2**15, out=torch.empty(values.shape, dtype=values.dtype))
+    keep = torch.ge(draws, dropped - 2**15, out=values.new_empty(values.shape))
     return values * keep.mul_(2**16 / (2**16 - dropped))
 
 
@@ -63,13 +63,13 @@ def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **rest: Any
 ) -> tuple[Tensor, None]:
     """With dropout the CPU has no fused kernel, and PyTorch's stand-in uses the slow dropout."""
-    if not (query.is_cpu and rest.get("dropout") and query.shape[:2] == key.shape[:2]):
+    if query.is_cuda or not rest.get("dropout") or query.shape[:2] != key.shape[:2]:
         return kernels._attention(module, query, key, value, mask, **rest)
     mask, causal = kernels._with_bias(module, mask, rest), rest.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
     scores = (query * (rest.get("scaling") or query.shape[-1] ** -0.5)) @ key.mT
     if mask is None and causal and query.shape[2] > 1:
-        mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+        mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, kernels._lowest(scores.dtype))
     for term in (rest.get("position_bias"), mask):

@@ -137,6 +137,8 @@ class Flags:
     compile: bool = flag(False, "torch.compile each block")
     dry_run: int | None = flag(None, "print the plan for this many ranks, and exit",
         type=_positive, nargs="?", const=True, metavar="RANKS")
+    gpu_memory: float | None = flag(None, "with --dry-run: find flags that fit a GPU of this size",
+        type=at_least(1e-6, float), metavar="GIB")
 
     output_dir: Path = flag(None, "where the run writes (a new folder under runs/)",
         section="checkpoints")

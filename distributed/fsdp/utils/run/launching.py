@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import os
 import re
 import signal
 import sys
@@ -20,6 +21,9 @@ from ..ranks import as_text, host_group, local_rank, local_ranks, together
 from . import cpu, folder, silence
 from .joining import join
 
+USUAL_ADVICE = "Lower --batch-size, or pass --activation-checkpointing."
+memory_advice: Callable[[], str] = lambda: USUAL_ADVICE  # noqa: E731  # Until there is a plan.
+
 
 def launch(main: Callable[[], object]) -> None:
     """Run `main` on this rank: one of torchrun's, or the only one under plain `python`."""
@@ -31,7 +35,7 @@ def launch(main: Callable[[], object]) -> None:
     group = host_group()
     watch = silence.Watch(store, rank, size)
     atexit.register(watch.end)
-    status = _exit_status(main)
+    status = _exit_status(main, store)
     # torchrun kills all ranks once one fails, so none may leave before the message is out.
     with suppress(RuntimeError):
         dist.barrier(group, async_op=True).wait(timedelta(minutes=1))
@@ -40,7 +44,7 @@ def launch(main: Callable[[], object]) -> None:
     sys.exit(status)
 
 
-def _exit_status(main: Callable[[], object]) -> str | int | None:
+def _exit_status(main: Callable[[], object], store: dist.Store) -> str | int | None:
     try:
         main()
     except UserError as error:
@@ -49,7 +53,23 @@ def _exit_status(main: Callable[[], object]) -> str | int | None:
         return 1
     except SystemExit as stop:
         return stop.code
+    except torch.OutOfMemoryError:
+        # Only some ranks may be here. The first speaks, and the others stay until it has.
+        if store.add("out of memory", 1) == 1:
+            rank = dist.get_rank()
+            print(
+                f"error: rank {rank} ran out of GPU memory. {memory_advice()}",
+                file=sys.stderr,
+                flush=True,
+            )
+            store.set("advised", "")
+        with suppress(RuntimeError):
+            store.wait(["advised"])
+        os._exit(1)  # An orderly end would wait for the collectives that are under way.
     except RuntimeError as error:  # gloo has no error types of its own.
+        with suppress(RuntimeError):
+            if store.check(["advised"]):
+                sys.exit(1)
         if re.search(r"gloo.*Timed out", str(error)):
             sys.exit(
                 "error: another rank has been silent. Check it and --resume, or raise --timeout."

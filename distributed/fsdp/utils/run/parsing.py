@@ -20,7 +20,7 @@ from .record import recorded_flags
 from .resuming import run_folder
 
 _F = TypeVar("_F", bound=Flags)
-_THIS_TIME_ONLY = "output_dir", "resume", "eval_only", "dry_run", "profile"
+_THIS_TIME_ONLY = "output_dir", "resume", "eval_only", "dry_run", "gpu_memory", "profile"
 _SETTLED_ONCE = "max_length", "max_target_length", "prefix", "global_batch_size"
 _FOLLOW_THE_HARDWARE = "device", "precision", "shard_size", "test_batch_size"
 # Recorded flags that give way to other hardware or to a given flag; the earlier, the sooner.

@@ -19,7 +19,13 @@ from .resuming import choose_checkpoint, saved_batch_size
 
 
 def settle_layout(args: Namespace) -> None:
-    args.device = select_device("auto" if args.dry_run else args.device)
+    if args.dry_run:  # It can plan for GPUs that are not here.
+        wanted = torch.cuda.is_available() or getattr(args, "gpu_memory", None)
+        args.device = torch.device(
+            {"auto": "cuda" if wanted else "cpu"}.get(args.device, args.device)
+        )
+    else:
+        args.device = select_device(args.device)
     _check_combinations(args)
 
     args.dry_run = dist.get_world_size() if args.dry_run is True else args.dry_run
@@ -86,6 +92,7 @@ def _check_combinations(args: Namespace) -> None:
         "LoRA adapts pretrained weights. Drop --from-scratch or --lora-rank.": lora
         and args.from_scratch,
         "--lora-rank needs `pip install peft`.": lora and not find_spec("peft"),
+        "--gpu-memory needs --dry-run.": getattr(args, "gpu_memory", None) and not args.dry_run,
         "--min-lr is above --lr. Lower it.": getattr(args, "min_lr", 0) > getattr(args, "lr", 0),
         "--shard-size needs --sharding hybrid.": args.shard_size and args.sharding != "hybrid",
         "--min-params needs --wrap size.": args.min_params and args.wrap != "size",

@@ -1,0 +1,136 @@
+"""--dry-run's peak memory, --gpu-memory's advice, and the message when memory runs out."""
+
+import json
+import re
+from functools import cache
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+from harness import ROOT, SOURCE, before_each_step, on_ranks, patch
+
+
+def _planned_peak(scratch, number):
+    patch.syspath_prepend(ROOT / "tools")
+    import measuring
+    import planned_memory
+
+    _, script, *rest = planned_memory.SETTINGS[number]
+    return measuring.planned_peak(str(scratch), script, planned_memory._CONFIGS[script], *rest)
+
+
+@pytest.mark.parametrize(("ranks", "number"), [(1, 2), (2, 3), (2, 6), (3, 14)])
+def test_the_plan_is_within_a_tenth_of_the_measured_peak(tmp_path, ranks, number):
+    result = on_ranks(ranks, _planned_peak, tmp_path, number)[0]
+    assert result["planned"] == pytest.approx(result["peak"], rel=0.1)
+
+
+@cache
+def _config(lab):
+    sizes = {"d_model": 1024, "d_ff": 16384, "d_kv": 128, "num_heads": 32, "num_layers": 4}
+    transformers.T5Config(**sizes).save_pretrained(folder := lab.new_path())
+    return folder
+
+
+@cache
+def _plan(lab, flags, ranks=8):
+    flags = (
+        f"--model {_config(lab)} --max-length 512 --max-target-length 128 --precision auto {flags}"
+    )
+    return lab.run("t5", f"--device cuda --dry-run {ranks} {flags}", ranks=1).output
+
+
+def _peak(*arguments):
+    return float(
+        re.fullmatch(r"Peak per rank: (\d+\.\d\d) GiB", _plan(*arguments).splitlines()[-1])[1]
+    )
+
+
+def test_the_parts_add_up_for_a_gpu_that_is_not_here(lab):
+    text = _plan(lab, "")
+    parts = re.findall(r"^  [a-z ]+ (\d+\.\d\d) GiB$", text, re.MULTILINE)
+    assert len(parts) == 6 and sum(map(float, parts)) == pytest.approx(_peak(lab, ""), abs=0.03)
+    assert "bfloat16 compute" in text and "per rank: " in text
+
+
+@pytest.mark.parametrize(
+    ("less", "more"),
+    [
+        ("", "--batch-size 8"),
+        ("", "--sharding grad-op"),
+        ("--sharding hybrid --shard-size 2", "--sharding none"),
+        ("", "--precision fp32"),
+        ("--precision fp32", "--precision fp32 --device cpu"),
+        ("", "--global-batch-size 64"),
+        ("", "--test-batch-size 256"),
+        ("", "--wrap root"),
+        ("--max-length 128", ""),
+        ("--max-inflight-gathers 1", ""),
+        ("--cpu-offload", ""),
+        ("--lora-rank 4 --lora-targets q", ""),
+        ("--activation-checkpointing 2", ""),
+        (
+            "--activation-checkpointing --batch-size 64",
+            "--activation-checkpointing 2 --batch-size 64",
+        ),
+        ("--activation-offload --batch-size 64", "--activation-checkpointing --batch-size 64"),
+    ],
+)
+def test_the_peak_follows_each_flag(lab, less, more):
+    assert _peak(lab, less) < _peak(lab, more)
+
+
+def _advised(text):
+    return re.findall(r"^  (--.*)", text, re.MULTILINE)
+
+
+@pytest.mark.parametrize(("gib", "words"), [(80, "--sharding none"), (8, "--sharding full")])
+def test_the_advice_fits_and_one_more_row_would_not(lab, gib, words):
+    text = _plan(lab, f"--batch-size 32 --gpu-memory {gib}")
+    (flags,) = _advised(text)
+    assert ("It fits" in text) == (gib == 80)
+    assert words in flags and "--global-batch-size 256" in flags
+    assert _peak(lab, flags) <= 0.85 * gib
+    rows = int(re.search(r"--batch-size (\d+)", flags)[1])
+    assert rows == 32 or _peak(lab, f"{flags} --batch-size {rows + 1}") > 0.85 * gib
+
+
+def test_where_nothing_fits_the_least_ranks_are_named(lab):
+    text = _plan(lab, "--gpu-memory 2.5", 2)
+    least = int(re.search(r"The least that would is (\d+) ranks", text)[1])
+    more, offloaded = _advised(text)
+    assert _peak(lab, more, least) <= 0.85 * 2.5 < _peak(lab, more, least - 1)
+    assert "--cpu-offload" in offloaded and _peak(lab, offloaded, 2) <= 0.85 * 2.5
+    assert "More would not help" in _plan(lab, "--gpu-memory 0.1", 2)
+    lab.attempt("t5", "--gpu-memory 80").refused("needs --dry-run")
+
+
+def test_a_separate_head_is_counted(lab):
+    sizes = {"d_ff": 1024, "num_heads": 6, "num_layers": 8, "feed_forward_proj": "gated-gelu"}
+    (folder := lab.new_path()).mkdir()
+    settings = {"model_type": "t5", "tie_word_embeddings": False, **sizes}
+    (folder / "config.json").write_text(json.dumps(settings))
+    assert "76,961,152 total" in lab.run("t5", f"--model {folder} --dry-run", ranks=1).output
+
+
+def _run_out(_):
+    def fail(state):
+        if state.step == 1 and dist.get_rank() > 0:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    before_each_step(fail)
+
+
+def test_running_out_of_memory_ends_with_one_message_of_advice(lab):
+    flags = "--max-steps 3 --batch-size 6 --device cpu"
+    run = lab.attempt("gpt2", flags, ranks=3, probe=_run_out, fresh=True)
+    run.refused("ran out of GPU memory", "--global-batch-size 18")
+    assert int(re.search(r"  --batch-size (\d+)", run.output)[1]) < 6
+
+
+def test_no_training_step_imports_the_planner():
+    for path in [*SOURCE.glob("*.py"), *SOURCE.glob("utils/**/*.py")]:
+        if "planner" not in path.parts:
+            assert not re.search(r"^(from|import) .*planner", path.read_text(), re.MULTILINE)
