@@ -38,6 +38,7 @@ def checksums(files: list[Path]) -> list[str]:
 
 def describe_tokenizer(tokenizer: Any) -> object:
     """All that decides its tokens: what it would save, its plain settings, and its code."""
+    tokenizer("")  # Any call clears a saved truncation and padding, which would change the files.
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         saved = [_checksum(path) for path in sorted(Path(folder).rglob("*")) if path.is_file()]
@@ -89,7 +90,7 @@ def _token_bytes(rows: pa.RecordBatch) -> bytes:
     """Row by row, each list's length and then its ids, as int32. Checkpoints hold the digest."""
     lists = [column for column in rows.columns if column.type == pa.list_(pa.int32())]
     by_row = np.arange(len(lists) * len(rows)).reshape(len(lists), -1).T.flatten()
-    ordered = pa.concat_arrays(lists).take(by_row)
+    ordered = pa.concat_arrays(lists).take(by_row) if lists[1:] else lists[0]
     lengths = ordered.value_lengths().to_numpy()
     return np.insert(ordered.flatten().to_numpy(), lengths.cumsum() - lengths, lengths).tobytes()
 

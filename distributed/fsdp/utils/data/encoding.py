@@ -19,10 +19,14 @@ def frame(tokenizer: Any, target: bool = False) -> tuple[list[int], list[int]]:
 
 def encode(tokenizer: Any, texts: list[str], target: bool = False) -> list[list[int]]:
     """Without special tokens."""
-    plain = dict.fromkeys(
-        ["add_special_tokens", "return_attention_mask", "return_token_type_ids"], False
-    )
-    return tokenizer(**{"text_target" if target else "text": texts}, **plain)["input_ids"]
+    if tokenizer.is_fast and not target:
+        tokenizer("")  # Clears the truncation and padding that a saved tokenizer may have.
+        # Working out each token's offsets, as the usual call does, takes much of its time.
+        found = tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in found]
+    return tokenizer(
+        **{"text_target" if target else "text": texts}, add_special_tokens=False
+    ).input_ids
 
 
 def truncated(
