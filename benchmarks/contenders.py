@@ -11,7 +11,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from utils.run import Flags, Run, SummaryFlags, launch, read_flags
+from utils.run import Flags, Run, launch, read_flags
+from utils.run.flags import SummaryFlags
 from utils.run.steps import peak_memory
 
 import numpy as np

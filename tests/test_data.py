@@ -6,6 +6,7 @@ import io
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -21,7 +22,7 @@ import pytest
 import transformers
 
 import GPT2_training
-from harness import before, losses, on_ranks, read_log
+from harness import ROOT, before, losses, on_ranks, read_log
 from reference import watch
 from utils import data
 from utils.data import corpus, formats, records
@@ -486,6 +487,16 @@ def test_ready_tokens_train_as_they_are(lab, suffix):
 def test_ready_tokens_are_checked(lab, ids, words):
     path = lab.write([{"input_ids": [1, 2]}, {"input_ids": ids}])
     lab.attempt("gpt2", f"--train-data {path}").refused(words)
+
+
+def test_the_docs_recipe_for_ready_tokens(lab, tmp_path, monkeypatch):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)[1]
+    code = code.replace("openai-community/gpt2", str(lab.folder / "gpt2")).replace("1024", "32")
+    saved(tmp_path, "shards/a.jsonl", lab.train_data.read_text())
+    monkeypatch.chdir(tmp_path)
+    exec(code.replace("num_proc=16", "num_proc=None"), {})
+    ready, text = (_examples_of(lab, "gpt2", x)[0] for x in (tmp_path / "ids", lab.train_data))
+    assert ready == text
 
 
 def test_text_goes_before_tokens_unless_the_flag_says_otherwise(lab):

@@ -10,7 +10,7 @@ import zipfile
 from dataclasses import fields
 from functools import partial
 
-from utils.run import SummaryFlags
+from utils.run.flags import CausalFlags, SummaryFlags
 
 import pytest
 
@@ -176,7 +176,7 @@ def test_the_tutorial_quotes_the_source():
 
 def test_every_flag_is_documented():
     text = (ROOT / "docs" / "flags.md").read_text()
-    declared = [flag for flag in fields(SummaryFlags) if flag.metadata]
+    declared = [flag for flag in fields(SummaryFlags) + fields(CausalFlags) if flag.metadata]
     flags = [flag.metadata.get("name", "--" + flag.name.replace("_", "-")) for flag in declared]
     assert len(flags) > 50
     for flag in flags:

@@ -1,5 +1,6 @@
 """Fine-tuning as people do it: other architectures, instruction data, LoRA and frozen layers."""
 
+import json
 import os
 
 from utils.run.summaries import rouge
@@ -366,3 +367,14 @@ def test_rouge_in_other_scripts_and_over_sentences():
     assert rouge([(["Η γάτα κάθεται"], "Το χαλί")])["rouge1"] == 0  # noqa: RUF001
     scores = rouge([(["Cats sat. Dogs ran."], "Dogs ran. Cats sat.")])
     assert (scores["rougeL"], scores["rougeLsum"]) == (50, 100)
+
+
+def test_a_stored_lora_checkpoint_still_opens(lab, monkeypatch):
+    """Never regenerate these files: they stand for the checkpoints that users hold."""
+    fixture = ROOT / "tests" / "fixtures" / "format-1"
+    flags = f"--model {fixture}/model --train-data {fixture}/data.jsonl --max-steps 5 {LORA}"
+    out = lab.run("gpt2", f"{flags} --resume {fixture}/lora").out
+    wanted = json.loads((fixture / "lora-losses.json").read_text())[2:]
+    assert losses(out) == pytest.approx(wanted, abs=1e-4)
+    monkeypatch.chdir(ROOT)  # From where it names its base model.
+    export_checkpoint(fixture / "lora", lab.new_path())

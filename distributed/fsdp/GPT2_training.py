@@ -8,16 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from utils.run import (
-    CausalFlags,
-    Metrics,
-    Run,
-    describe_plan,
-    evaluate,
-    identify,
-    launch,
-    read_flags,
-)
+from utils.run import Metrics, Run, describe_plan, evaluate, identify, launch, read_flags
+from utils.run.flags import CausalFlags
 
 import numpy as np
 import torch

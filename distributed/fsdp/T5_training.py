@@ -7,16 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from utils.run import (
-    Metrics,
-    Run,
-    SummaryFlags,
-    describe_plan,
-    evaluate,
-    identify,
-    launch,
-    read_flags,
-)
+from utils.run import Metrics, Run, describe_plan, evaluate, identify, launch, read_flags
+from utils.run.flags import SummaryFlags
 from utils.run.summaries import score_summaries
 
 import numpy as np
@@ -44,12 +36,7 @@ def tokenize(
         inputs = data.truncated(tokenizer, [prefix + x.text for x in group], max_input)
         targets = data.truncated(tokenizer, [x.summary for x in group], max_target, target=True)
         for document, (ids, cut), (labels, cut_too) in zip(group, inputs, targets, strict=True):
-            yield {
-                "input_ids": ids,
-                "labels": labels,
-                "truncated": cut or cut_too,
-                **document.about,
-            }
+            yield document.about | {"input_ids": ids, "labels": labels, "truncated": cut or cut_too}
 
 
 def make_example(row: dict[str, Any], _: np.random.Generator, start: int) -> Example:

@@ -1,7 +1,7 @@
 """FSDP in pieces. Each file here needs only torch and safetensors, and works on any `nn.Module`.
 
 The folders serve the training scripts: `data` makes batches, `models` is Hugging Face's side,
-and `run` has the flags, the output folder and the reports.
+`run` has the flags, the output folder and the reports, and `planner` serves --dry-run.
 """
 
 from importlib.util import find_spec

@@ -11,9 +11,9 @@ class Schedule:
         self.last_step = 0 if args.eval_only else limit
 
     def lr(self, step: int) -> float:
-        shape = self._args.lr_schedule, self._args.warmup_steps, self._args.gamma
-        lengths = self.last_step, self._steps_per_epoch
-        return self._args.lr * schedule.lr_factor(step, *lengths, *shape)
+        args = self._args
+        shape = args.lr, args.lr_schedule, args.warmup_steps, args.gamma
+        return schedule.learning_rate(step, self.last_step, self._steps_per_epoch, *shape)
 
     def due(self, step: int, every: int) -> bool:
         return every > 0 and step % every == 0 and step < self.last_step

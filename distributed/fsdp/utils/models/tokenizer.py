@@ -37,6 +37,8 @@ def tokenizer_for(model: Any, name: str) -> Any:
     if _kind(model.config) == "AutoModelForMaskedLM":
         stand_ins = {"cls_token": tokenizer.bos_token, "sep_token": tokenizer.eos_token}
         stand_ins["mask_token"] = None
+        if len(tokenizer) > config.vocab_size:  # Masking draws from all of them.
+            raise UserError(f"{name} has fewer tokens than its tokenizer. Resize its embeddings.")
     for token, stand_in in stand_ins.items():
         if not (getattr(tokenizer, token) or stand_in):
             raise UserError(

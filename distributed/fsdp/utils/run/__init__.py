@@ -3,7 +3,7 @@
 from . import interrupt  # Before the slow imports.
 from .bookkeeping import Run
 from .evaluation import Metrics, evaluate
-from .flags import CausalFlags, Flags, SummaryFlags
+from .flags import Flags
 from .launching import launch
 from .parsing import read_flags
 from .previewing import describe_plan

@@ -69,12 +69,8 @@ class Run(ExitStack):
     def start_step(self, step: int) -> None:
         """Set the learning rate, and switch on and seed dropout."""
         args = self._args
-        shape = args.lr_schedule, args.warmup_steps, args.gamma
-        factor = schedule.lr_factor(step, self.last_step, self._epoch_steps, *shape)
-        lr = args.lr * factor
-        if step > args.warmup_steps:
-            falls = args.lr_schedule in ("cosine", "linear")
-            lr = lr + args.min_lr * (1 - factor) if falls else max(lr, args.min_lr)
+        shape = args.lr, args.lr_schedule, args.warmup_steps, args.gamma, args.min_lr
+        lr = schedule.learning_rate(step, self.last_step, self._epoch_steps, *shape)
         steps.start_step(self._state, step, lr, args.seed)
 
     def end_step(self, batches: list[Batch], losses: list[Tensor], norm: Tensor) -> None:

@@ -49,7 +49,7 @@ def read_flags(
     recorded = recorded_flags(folder) if folder else {}
     if "epochs" in given or "max_steps" in given:
         given = {"epochs": None, "max_steps": None} | given
-    if recorded and _portable(given).get("val_data", recorded["val_data"]) != recorded["val_data"]:
+    if "val_data" in given and _portable(given)["val_data"] != recorded.get("val_data"):
         given.setdefault("val_split", None)
 
     asked, args = _first_that_works(defaults, recorded, given)

@@ -1,11 +1,8 @@
 """A run's checkpoints: resumed, written atomically, pruned, and saved once more on a signal."""
 
 import math
-import os
 import shlex
 import shutil
-import sys
-from bisect import insort
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -20,16 +17,8 @@ from ..models import tuning
 from ..ranks import gather, host_group, say, together
 from . import folder as output
 from .exporting import export
-from .manifest import (
-    Manifest,
-    checksum,
-    discard,
-    find_damage,
-    publish,
-    read_manifest,
-    sync,
-    write_manifest,
-)
+from .manifest import Manifest, checksum, find_damage, publish, read_manifest, sync, write_manifest
+from .pruning import name_the_best, prune
 from .resuming import list_checkpoints, require_same_run, require_unused
 from .stopping import Stopped, noting_signals
 
@@ -52,11 +41,8 @@ class Checkpoints(ExitStack):
     ):
         super().__init__()
         self._state, self._tokenizer, self._identity = state, tokenizer, identity
-        self._form, self._keep, self._eval_only = (
-            checkpoint_format,
-            (keep_last, keep_best),
-            eval_only,
-        )
+        self._form, self._eval_only, self._keep_best = checkpoint_format, eval_only, keep_best
+        self._prune = partial(prune, output_dir, keep_last, keep_best)
         self._output_dir, self._folder = output_dir, output_dir / "checkpoints"
         self._failure = f"cannot write to {self._folder}: {{}}. Make room there, and --resume."
         # On a group of the main thread, a writer's collectives would interleave with others.
@@ -101,15 +87,8 @@ class Checkpoints(ExitStack):
         if isinstance(error, Stopped):
             go_on = f"Go on with --resume {shlex.quote(str(self._output_dir))}"
             say(f"{error.name}: saved step {self._state.step}. {go_on}")
-        if self._keep[1] and (error is None or isinstance(error, Stopped)) and dist.get_rank() == 0:
-            self._name_the_best()
-
-    def _name_the_best(self) -> None:
-        for loss, folder in self._ranked().get(self._digest(self._identity), [])[:1]:
-            exporter = Path(__file__).parents[2] / "export_checkpoint.py"
-            words = sys.executable, exporter, folder, output.unused(self._output_dir / "best-model")
-            say(f"The best checkpoint is {folder}, with validation loss {loss:.4f}. To export it:")
-            say(f"  {shlex.join(map(str, words))}")
+        if self._keep_best and (error is None or isinstance(error, Stopped)):
+            name_the_best(self._output_dir, self._identity)
 
     def saved(self) -> bool:
         """Whether the present step has a checkpoint in this folder, or is getting one."""
@@ -193,34 +172,6 @@ class Checkpoints(ExitStack):
         finally:
             if rank == 0:
                 shutil.rmtree(draft, ignore_errors=True)
-
-    @staticmethod
-    def _digest(identity: Manifest) -> str | None:
-        return identity.get("validation", {}).get("digest")
-
-    def _ranked(self) -> dict[str | None, list[tuple[float, Path]]]:
-        """For each set of validation data, the checkpoints scored on it, the best first."""
-        ranked: dict[str | None, list[tuple[float, Path]]] = {}
-        for path in list_checkpoints(self._output_dir):
-            about = read_manifest(path) or {}
-            if about.get("validation_loss") is not None and not about.get("interim"):
-                entry = about["validation_loss"], path
-                insort(ranked.setdefault(self._digest(about["run"]), []), entry)
-        return ranked
-
-    def _prune(self) -> None:
-        """The newest, just written and so sound, always stays. So does what has no manifest."""
-        last, best = self._keep
-        folders = list_checkpoints(self._output_dir)
-        found = {path: about for path in folders if (about := read_manifest(path))}
-        kept = [path for path, about in found.items() if not about.get("interim")]
-        if last or best:
-            winners = [path for group in self._ranked().values() for _, path in group[: best or 0]]
-            kept = kept[-(last or 1) :] + winners
-        for folder in set(found) - {*kept, folders[-1], *filter(Path.is_symlink, found)}:
-            for name in set(os.listdir(folder)) - {"manifest.json", *found[folder]["files"]}:
-                output.set_aside(folder / name, self._output_dir)
-            discard(folder)
 
     def finish(self, validation_loss: float | None = None) -> None:
         """Save the last step, and export it to `model/`."""
