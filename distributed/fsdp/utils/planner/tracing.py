@@ -84,13 +84,26 @@ class _Ledger(TorchDispatchMode):
             single, shapes = self._shapes[key]
             made = [x and torch.empty_strided(*x[:2], dtype=x[2], device=_META) for x in shapes]
             return made[0] if single else tuple(made)
-        result = func(*args, **kwargs)
+        result = _without_values(func, args, kwargs)
         if _allocates(func) and all(
             x is None or getattr(x, "is_meta", False) for x in _each(result)
         ):
             shapes = [None if x is None else _describe(x) for x in _each(result)]
             self._shapes[key] = not isinstance(result, tuple | list), shapes
         return result
+
+
+def _without_values(func: Any, args: Any, kwargs: Any) -> Any:
+    """Stand-ins for what the meta device cannot answer."""
+    aten = torch.ops.aten
+    if func is aten.nonzero.default and args[0].is_meta:  # Mostly a search for rare tokens.
+        return args[0].new_empty(0, args[0].ndim, dtype=torch.int64)
+    if func is aten._to_copy.default and args[0].is_meta and kwargs.get("device", _META) != _META:
+        return torch.zeros_like(args[0], device="cpu")
+    if func.name() == "aten::_grouped_mm":  # The experts' product, which it knows only in bf16.
+        result = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs)
+        return result.to(args[0].dtype)
+    return func(*args, **kwargs)
 
 
 def _allocates(func: Any) -> bool:
