@@ -3,6 +3,7 @@ import json
 import os
 import random
 import shlex
+import signal
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,9 @@ os.environ["HF_DATASETS_CACHE"] = _cache.name
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = f"{_tests}{os.pathsep}{_tests.parent / 'distributed' / 'fsdp'}"
+# A shell's `&` and nohup have these ignored, here and so in every process that the tests signal.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 pytest.register_assert_rewrite("harness", "reference")
 
 from harness import SCRIPTS, Ranks, attempt_on_ranks, device_for, end_groups, run_script  # noqa: E402

@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from multiprocessing import connection
 from pathlib import Path
@@ -166,7 +166,9 @@ def attempt_on_ranks(size, function, *arguments):
         deadline, codes = time.monotonic() + 300, []
         for pipe, process in zip(pipes, group.processes, strict=True):
             ready = connection.wait([pipe, process.sentinel], max(0, deadline - time.monotonic()))
-            codes.append(pipe.recv() if ready == [pipe] else "crashed" if ready else None)
+            codes.append("crashed" if ready else None)
+            with suppress(EOFError):
+                codes[-1] = pipe.recv() if ready == [pipe] else codes[-1]
             if codes[-1] == "crashed":
                 deadline = time.monotonic() + 2
         if None in codes or "crashed" in codes:

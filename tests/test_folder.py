@@ -105,10 +105,14 @@ def test_nohup_is_respected(lab):
 def test_ctrl_c_during_the_imports_is_one_line():
     env = {"PYTHONPROFILEIMPORTTIME": "1"}
     process = command("python", SOURCE / "GPT2_training.py", env=env)
-    next(line for line in process.stdout if line.split()[-1] == "torch.nn")
-    process.send_signal(signal.SIGINT)
-    lines = [line for line in process.stdout if not line.startswith("import time")]
-    assert lines == ["Interrupted.\n"] and process.wait() != 0
+    try:
+        next(line for line in process.stdout if line.split()[-1] == "torch.nn")
+        process.send_signal(signal.SIGINT)
+        lines = [line for line in process.stdout if not line.startswith("import time")]
+        process.wait()
+    finally:
+        process.kill()
+    assert lines == ["Interrupted.\n"] and process.returncode != 0
 
 
 def _freeze(rank, how, _):

@@ -88,7 +88,7 @@ def _example(family, length):
     row = {"input_ids": list(range(5, 5 + length)), "labels": list(range(5, 5 + length // 2))}
     if family == "t5":
         return T5_training.make_example(row, None, start=0)
-    return GPT2_training.make_example(row, None)
+    return GPT2_training.make_example({"input_ids": row["input_ids"]}, None)
 
 
 def _open(lab, name, **settings):

@@ -85,7 +85,7 @@ def warn_of_idle_offload(args: Namespace) -> None:
 
 def _check_combinations(args: Namespace) -> None:
     fsdp1 = args.fsdp_version == 1
-    lora = getattr(args, "lora_rank", None)
+    lora, floor = getattr(args, "lora_rank", None), getattr(args, "min_lr", 0)
     faults = {
         "--lora-alpha and --lora-targets need --lora-rank.": not lora
         and any(getattr(args, name, None) for name in ("lora_alpha", "lora_targets")),
@@ -93,7 +93,7 @@ def _check_combinations(args: Namespace) -> None:
         and args.from_scratch,
         "--lora-rank needs `pip install peft`.": lora and not find_spec("peft"),
         "--gpu-memory needs --dry-run.": getattr(args, "gpu_memory", None) and not args.dry_run,
-        "--min-lr is above --lr. Lower it.": getattr(args, "min_lr", 0) > getattr(args, "lr", 0),
+        "--min-lr is above --lr. Lower it.": floor and floor > args.lr,
         "--shard-size needs --sharding hybrid.": args.shard_size and args.sharding != "hybrid",
         "--min-params needs --wrap size.": args.min_params and args.wrap != "size",
         "--max-wrap-depth needs --wrap block or size.": args.max_wrap_depth and args.wrap == "root",
