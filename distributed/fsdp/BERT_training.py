@@ -107,7 +107,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             for batch in accumulate(model, batches, keep_gathered=not reshard):
                 loss = summed_loss(model, batch).total / targets  # Every target weighs the same.
                 (loss * args.ranks * state.loss_scale).backward()  # FSDP averages ranks: undo that.
-                losses.append(loss.detach())
+                losses.append(loss.detach_())  # In place, so that its graph is freed now.
             norm = clip_gradients(model, args.max_grad_norm, args.grad_norm_type, state.loss_scale)
             if not state.scaler or state.scaler.accepts(norm):  # fp16 can overflow.
                 optimizer.step()
