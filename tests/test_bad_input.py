@@ -16,7 +16,7 @@ from harness import device_for, patch
         ("--model ./nowhere", "no such folder"),
         (
             "--model {lab}/bert",
-            "is a bert model, but this script trains causal language models. Run BERT_training.py",
+            "is of type bert, but this script trains causal language models. Run BERT_training.py",
         ),
         ("--max-length 513", "512 positions"),
         ("--batch-size 0", "--batch-size: must be 1 or more"),

@@ -62,11 +62,11 @@ def check_config(config: Any, wanted: str) -> None:
         )
         fix = f"Run {_KINDS[kind][1]}, or pass" if kind else "No script here trains it. Pass"
         raise UserError(
-            f"{name} is a {family} model{why}, but this script trains {_KINDS[wanted][0]}. "
+            f"{name} is of type {family}{why}, but this script trains {_KINDS[wanted][0]}. "
             f"{fix} another --model."
         )
     if family in _REFUSED:
-        raise UserError(f"{name} is a {family} model, {_REFUSED[family]}. Pass another --model.")
+        raise UserError(f"{name} is of type {family}, {_REFUSED[family]}. Pass another --model.")
     causal = wanted == "AutoModelForCausalLM"
     switches = {
         "quantization_config": "FSDP trains whole weights",

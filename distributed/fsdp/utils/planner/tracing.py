@@ -190,7 +190,11 @@ def _as_on(model: nn.Module, gpu: bool, recompute: int, offload: bool) -> Iterat
         )
         if gpu:
             swap(F, "dropout", _gpu_dropout)
-            swap(F, "rms_norm", lambda x, shape, weight, eps: F.layer_norm(x, shape, weight))
+            swap(
+                F,
+                "rms_norm",
+                lambda x, shape, weight=None, eps=None: F.layer_norm(x, shape, weight),
+            )
             AttentionInterface.register(kernels.ATTENTION, kernels._attention)
         cpu.tune_kernels(model, torch.device("cuda" if gpu else "cpu"))
         if recompute:
