@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from tokenizers.pre_tokenizers import ByteLevel
 from tokenizers.processors import TemplateProcessing
 
 from export_checkpoint import export_checkpoint
@@ -110,6 +111,20 @@ def test_missing_special_tokens_get_a_default_or_a_name(lab):
     )
     folder = _edited_copy(lab, "bert", "tokenizer_config.json", mask_token=None)
     lab.attempt("bert", f"--model {folder}").refused("no mask_token")
+
+
+def test_a_special_token_beyond_the_model_matters_only_if_the_text_holds_it(lab):
+    """As in bart-large-cnn, whose last token is in its vocabulary but not in its embeddings."""
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 2}
+    folder = _model(lab, "bart", auto="t5", vocab_size=257, **sizes)
+    words = [*sorted(ByteLevel.alphabet()), "</s>", "<mask>"]
+    specials = dict.fromkeys(["bos_token", "pad_token", "unk_token", "cls_token"], "</s>")
+    vocabulary = {word: number for number, word in enumerate(words)}
+    transformers.RobertaTokenizer(vocabulary, [], **specials).save_pretrained(folder)
+    flags = f"--model {folder} --max-steps 1"
+    assert len(losses(lab.run("t5", flags).out)) == 1
+    for row in [{"text": "a <mask>", "summary": "b"}, {"text": "a", "summary": "b <mask>"}]:
+        lab.attempt("t5", f"{flags} --train-data {lab.write([row] * 4)}").refused("'<mask>'")
 
 
 def test_tokenizers_without_a_rust_file(lab):

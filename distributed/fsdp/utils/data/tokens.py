@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch.distributed as dist
 from datasets import Dataset
 
@@ -152,18 +153,20 @@ def _tables(
             files, wanted, note, sources.encoding, sources.summary_list, others
         )
     count = truncated = 0
+    vocabulary = getattr(tokenizer, "model_vocab_size", len(tokenizer))
     with progress(desc="Tokenizing", unit=" examples", delay=2) as bar:
         for number, (kind, group) in enumerate(groupby(items, _kind_of)):
             if number:
                 raise UserError(f"{source} mixes text, conversations or token ids. Pass one kind.")
             if kind == "tokens":
-                vocabulary = getattr(tokenizer, "model_vocab_size", len(tokenizer))
                 tables = ready.tables(group, vocabulary, limit, sources.instructions, note)
             elif kind == "instructions":
                 tables = _in_tables(instructions.rows(group, tokenizer, limit, note))
             else:
                 tables = _in_tables(tokenize(group, tokenizer))
             for table in tables:
+                if len(tokenizer) > vocabulary:
+                    _check_known(table, tokenizer, vocabulary, source)
                 if "truncated" in table.column_names:
                     truncated += sum(map(bool, table["truncated"].to_pylist()))
                     table = table.drop_columns("truncated")
@@ -176,6 +179,15 @@ def _tables(
         notes.append(
             f"{source}: truncated {truncated:,} of {count:,} examples ({truncated / count:.1%})."
         )
+
+
+def _check_known(table: pa.Table, tokenizer: Any, vocabulary: int, source: str) -> None:
+    for name in {"input_ids", "labels"} & set(table.column_names):
+        if (top := pc.max(pc.list_flatten(table[name])).as_py() or 0) >= vocabulary:
+            raise UserError(
+                f"{source} holds {tokenizer.decode([top])!r}, a token that the tokenizer has and "
+                "the model lacks. Take it out of the text, or resize the model's embeddings."
+            )
 
 
 def _kind_of(item: object) -> str:

@@ -17,9 +17,9 @@ def open_tokenizer(name: str, vocab_size: int) -> Any:
         # Without its files, transformers makes up a tokenizer of little but special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ValueError("it has no vocabulary")
-        if tokenizer.vocab_size > vocab_size:
+        # Added tokens may lie beyond the model's, as bart-large-cnn's <mask> does.
+        if set(range(vocab_size, tokenizer.vocab_size)) - tokenizer.added_tokens_decoder.keys():
             raise ValueError(f"it has {len(tokenizer)} tokens, and the model only {vocab_size}")
-        # Some have added tokens beyond the model's, such as Gemma 3's for images.
         tokenizer.model_vocab_size = vocab_size
         return tokenizer
 
