@@ -5,6 +5,7 @@ torchrun --nproc_per_node=2 minimal.py --train-data book.txt --max-steps 100
 
 import argparse
 import os
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer
 
 
@@ -50,13 +52,14 @@ def main() -> None:
 
     # 3. Shard each block, then the root, which takes the rest and so keeps tied weights together.
     # Weights stay in fp32. A block is gathered in bf16 while it runs, and recomputed in backward.
-    model.gradient_checkpointing_enable({"use_reentrant": False})
     bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, reduce_dtype=torch.float32)
     mesh = init_device_mesh(device.type, (ranks,))
     blocks = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
-    for unit in [*reversed(blocks), model]:
-        fully_shard(unit, mesh=mesh, mp_policy=policy)
+    for block in reversed(blocks):
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    fully_shard(model, mesh=mesh, mp_policy=policy)
 
     # 4. Sharding replaced the parameters, so the optimizer comes now. Then resume, on any number
     # of ranks. `.metadata` is written last, so a save that was cut short has none.
