@@ -113,13 +113,15 @@ def _one_rank(lab, family, flags):
     return [step["examples"] for step in steps], start
 
 
-def check_parity(lab, family, flags, ranks, model="", clip=0.0, norm_type="2", exact=True):
+def check_parity(
+    lab, family, flags, ranks, model="", clip=0.0, norm_type="2", exact=True, probe=watch
+):
     """In fp32, losses agree to 1e-4; in low precision to 0.02, and gradients to 10% in norm."""
     batches, start = _one_rank(lab, family, model)
     if "--from-scratch" not in model:
         start = model.partition("--model ")[2] or lab.folder / family
     flags += f" {model} --max-grad-norm {clip} --grad-norm-type {norm_type}"
-    run = lab.run(family, f"{RUN} {flags}", ranks=ranks, probe=watch)
+    run = lab.run(family, f"{RUN} {flags}", ranks=ranks, probe=probe)
     compare(run, train_plainly(family, start, batches, clip, norm_type), exact)
     return run
 

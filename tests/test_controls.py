@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import partial
 
 from utils.run import cpu, plan, steps
 
@@ -328,15 +329,26 @@ def _graphs(script):
     return counts
 
 
+def _compile_with(backend):
+    patch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+
+
+def _watch_compiled(script):
+    """Inductor's C++ takes minutes to build, so CPUs run its graphs without that last stage."""
+    if device_for(2) == "cpu":
+        _compile_with("aot_eager_decomp_partition")
+    return watch(script)
+
+
 def test_compile_keeps_the_result_and_the_names(lab):
     flags = "--compile --activation-checkpointing --batch-size 4"
-    compiled = check_parity(lab, "gpt2", flags, 2)
-    lab.run("gpt2", f"--resume {compiled.out}/checkpoints/step-00000004 --max-steps 5")
+    compiled = check_parity(lab, "gpt2", flags, 2, probe=_watch_compiled)
+    resume = f"--resume {compiled.out}/checkpoints/step-00000004 --max-steps 5 --no-compile"
+    assert len(losses(lab.run("gpt2", resume).out)) == 1
 
 
 def _graphs_without_codegen(script):
-    compile_ = torch.compile
-    patch.setattr(torch, "compile", lambda function, **x: compile_(function, backend="eager", **x))
+    _compile_with("eager")
     return _graphs(script)
 
 
