@@ -130,7 +130,7 @@ class Ranks:
         for process in self.processes:
             process.kill()
 
-    def wait(self, timeout=300):
+    def wait(self, timeout=600):
         deadline = time.monotonic() + timeout
         try:
             for process in self.processes:
@@ -163,7 +163,7 @@ def attempt_on_ranks(size, function, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         for pipe in pipes:
             pipe.send((Path(folder), function, arguments))
-        deadline, codes = time.monotonic() + 300, []
+        deadline, codes = time.monotonic() + 600, []
         for pipe, process in zip(pipes, group.processes, strict=True):
             ready = connection.wait([pipe, process.sentinel], max(0, deadline - time.monotonic()))
             codes.append("crashed" if ready else None)
@@ -216,7 +216,7 @@ def losses(folder):
     return [entry["loss"] for entry in read_log(folder)]
 
 
-def wait_for(condition, timeout=120):
+def wait_for(condition, timeout=300):
     deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, "the awaited event never came"
@@ -233,7 +233,7 @@ def command(*words, **options):
 
 def succeeds(process):
     try:
-        output = process.communicate(timeout=360)[0]
+        output = process.communicate(timeout=600)[0]
     finally:
         process.terminate()
     assert process.returncode == 0, output

@@ -88,7 +88,8 @@ def test_resume_is_bit_for_bit(lab, name, flags):
     flags = f"--model {lab.folder / name}-dropout {flags}"
     whole = unbroken(lab, name, flags)
     for step in (2, 3):  # In mid-epoch, and at an epoch's end.
-        out = lab.run(name, f"{RUN} {flags} --resume {at(whole, step)}").out
+        resume = f"--resume {at(whole, step)} --save-every 0 --eval-every 0 --no-run_validation"
+        out = lab.run(name, f"{RUN} {flags} {resume}").out
         assert_same_end(out, whole, first=step + 1)
 
 

@@ -66,7 +66,8 @@ def test_every_split_of_rows_gives_the_mean_over_all_targets(lab):
         calls = [
             [n for n, place in zip(counts, places, strict=True) if place == at] for at in range(4)
         ]
-        if places[0] == 0:  # The rest are the same but for the order of ranks or calls.
+        # The rest are the same but for the order of ranks or calls.
+        if places[0] == 0 and next((at for at in places if at > 1), 2) == 2:
             splits.append([calls[:2], calls[2:]])
     model = AUTO["bert"].from_pretrained(lab.folder / "bert")
     plain = stock_loss(model, list(map(_masked, counts)))
