@@ -334,7 +334,7 @@ def _compile_with(backend):
 
 
 def _watch_compiled(script):
-    """Inductor's C++ takes minutes to build, so CPUs run its graphs without that last stage."""
+    """Inductor's C++ takes minutes to build, so CPUs trace both passes and skip Inductor."""
     if device_for(2) == "cpu":
         _compile_with("aot_eager_decomp_partition")
     return watch(script)
