@@ -57,7 +57,7 @@ class Lab:
 
     def argv(self, family, flags, out, ranks):
         """Later flags win, so `flags` can overrule each of these."""
-        family = family.removeprefix("released-")
+        family = family.partition("@")[0]
         words = f"--model {self.folder / family} --output-dir {out} --max-length 32 --lr 0.003"
         words += f" --precision fp32 --device {device_for(ranks)}"
         if "--train-data" not in flags:

@@ -200,8 +200,9 @@ def before_each_step(action):
 
 def run_script(family, argv, probe=None):
     """`probe(script)` may instrument the script; what it returns, filled by the run, comes back."""
-    name = SCRIPTS.get(family.removeprefix("released-"), family)
-    script = importlib.import_module("fixtures.released." * family.startswith("released-") + name)
+    family, _, release = family.partition("@")  # Such as gpt2@f2729d3.
+    name = SCRIPTS.get(family, family)
+    script = importlib.import_module(f"fixtures.release_{release}.{name}" if release else name)
     found = probe(script) if probe else None
     script.main(argv)
     return found

@@ -289,7 +289,7 @@ def test_the_recorded_layout_stops_no_resume(lab):
 
 
 def test_a_folder_without_a_record_resumes_by_its_flags(lab):
-    out = copy_until(lab, lab.run("released-gpt2", RUN).out, 3)
+    out = copy_until(lab, lab.run("gpt2@1df7232", RUN).out, 3)
     assert not (out / "run.json").exists()
     lab.run("gpt2", f"{RUN} --resume", out=out)
     assert losses(out) == pytest.approx(losses(unbroken(lab)), abs=1e-5)

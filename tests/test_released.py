@@ -1,5 +1,6 @@
-"""Programs written against a release keep working. Never edit `fixtures/released`."""
+"""Programs written against a release keep working. Never edit `fixtures/release_*`."""
 
+import importlib
 import json
 from argparse import Namespace
 from dataclasses import dataclass
@@ -10,13 +11,13 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import public_names
-from fixtures.released.export_checkpoint import export_checkpoint
 from harness import ROOT, losses, on_ranks, read_log
 from test_checkpoints import RUN, at, exported, saved_steps
 
 
-def test_every_name_keeps_its_path_and_arguments():
-    assert public_names.check("") > 150
+@pytest.mark.parametrize(("release", "count"), [("1df7232", 152), ("f2729d3", 315)])
+def test_every_name_keeps_its_path_and_arguments(release, count):
+    assert public_names.check(release) == count
 
 
 def test_a_star_import_brings_the_old_names():
@@ -35,20 +36,25 @@ def test_a_star_import_brings_the_old_names():
 def test_the_released_scripts_train_as_today_s_do(lab, family, flags):
     flags = f"{RUN} --model {lab.folder / family}-dropout {flags}"
     flags += " --rouge-examples 2" * (family == "t5")
-    old, new = (lab.run(name, flags).out for name in (f"released-{family}", family))
-    assert losses(old) == pytest.approx(losses(new), abs=1e-5)
-    assert saved_steps(old) == saved_steps(new)
-    for event in ("train", "eval"):
-        for then, now in zip(read_log(old, event), read_log(new, event), strict=True):
-            assert then.keys() <= now.keys()
-    export_checkpoint(at(old, 6), folder := lab.new_path() / "model")
-    torch.testing.assert_close(exported(folder.parent), exported(new))
+    new = lab.run(family, flags).out
+    for release in public_names.RELEASES:
+        old = lab.run(f"{family}@{release}", flags).out
+        assert losses(old) == pytest.approx(losses(new), abs=1e-5)
+        assert saved_steps(old) == saved_steps(new)
+        for event in ("train", "eval"):
+            for then, now in zip(read_log(old, event), read_log(new, event), strict=True):
+                assert then.keys() <= now.keys()
+        exporter = importlib.import_module(f"fixtures.release_{release}.export_checkpoint")
+        folder = lab.new_path()
+        exporter.export_checkpoint(at(old, 6), folder / "model")
+        torch.testing.assert_close(exported(folder), exported(new))
 
 
-def test_a_released_script_resumes_format_1(lab):
+@pytest.mark.parametrize("release", public_names.RELEASES)
+def test_a_released_script_resumes_format_1(lab, release):
     fixture = ROOT / "tests" / "fixtures" / "format-1"
     flags = f"--model {fixture}/model --train-data {fixture}/data.jsonl --max-steps 5"
-    out = lab.run("released-gpt2", f"{flags} --resume {fixture}/sharded").out
+    out = lab.run(f"gpt2@{release}", f"{flags} --resume {fixture}/sharded").out
     wanted = json.loads((fixture / "losses.json").read_text())[2:]
     assert losses(out) == pytest.approx(wanted, abs=1e-4)
 

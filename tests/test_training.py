@@ -349,7 +349,7 @@ def test_the_flags_are_settled_and_then_fixed(lab):
 
 def test_masks_and_order_are_those_of_the_release():
     """Or a released checkpoint would go on with other batches."""
-    from fixtures.released import BERT_training as released
+    from fixtures.release_1df7232 import BERT_training as released
 
     ids, ordinary = np.arange(300), np.arange(290, 4, -1)
     then = released.make_example({"input_ids": ids}, np.random.default_rng(0), 4, ordinary)
