@@ -2,7 +2,7 @@
 # ./run_examples.sh [t5|bert|gpt2] [script flags]   train the pretrained models briefly
 # ./run_examples.sh smoke [--require-gpu [N]]       check tiny models, with no network
 # ./run_examples.sh gpu-report [--device cpu]       check and time the GPUs, with no network
-# ./run_examples.sh test [pytest flags]             run the tests
+# ./run_examples.sh test [--slow] [pytest flags]    run the tests; --slow adds the slow ones
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 active=$(command -v python || command -v python3) || { echo "error: install Python 3.11 or later." >&2; exit 1; }

@@ -98,14 +98,21 @@ def _compare(args: argparse.Namespace) -> None:
             share = rounds[0]["ours"]["flops"] / median(seconds) / limit
             memory = median(results[name]["memory"] for results in rounds) / _GIB
             faster = "" if name == "ours" else _spread(ratios)
-            of_limit = f"{share:.0%}" + f" of {limit / 1e9:,.0f} GFLOP/s" * (name == "ours")
+            of_limit = f"{share:.0%}"
+            if name == "ours":
+                of_limit += f" of {limit / 1e9:,.0f} GFLOP/s"
             _row(family, labels[name], _spread(seconds, ".1f"), faster, of_limit, f"{memory:.2f}")
 
 
 def _options(args: argparse.Namespace) -> None:
     family = args.families[0]
-    options = _OPTIONS + _GPU_OPTIONS * torch.cuda.is_available()
-    options += ["--sharding hybrid --shard-size 2"] * (args.ranks >= 4)
+    options = list(_OPTIONS)
+    if torch.cuda.is_available():
+        options += _GPU_OPTIONS
+    if args.ranks >= 4:
+        options.append("--sharding hybrid --shard-size 2")
+    if args.options:
+        options = ["", *args.options]
     size = int(_WORK[family][1].split()[-1]) * args.ranks
     options = [option.format(global_batch=size) for option in options]
     rounds = [{x: _run("ours", family, args, x) for x in options} for _ in range(args.rounds)]
@@ -119,10 +126,12 @@ def _options(args: argparse.Namespace) -> None:
 def _scaling(args: argparse.Namespace) -> None:
     from matplotlib import pyplot
 
-    counts, results = [n for n in (1, 2, 4, 8) if n <= args.ranks], []
+    counts = [count for count in (1, 2, 4, 8) if count <= args.ranks]
+    results = []
     _header("Ranks", "State per rank, MiB", "Against an even share", "Peak GiB")
     for args.ranks in counts:
-        results.append(result := _run("ours", args.families[0], args))
+        result = _run("ours", args.families[0], args)
+        results.append(result)
         even = result["state"] * args.ranks / results[0]["state"]
         _row(
             args.ranks,
@@ -146,7 +155,8 @@ def main() -> None:
     parser.add_argument("table", choices=list(tables))
     parser.add_argument("data", type=Path, help="JSONL with text and summary")
     parser.add_argument("--families", nargs="+", choices=list(_WORK), default=list(_WORK))
-    parser.add_argument("--against", nargs="+", choices=_BASELINES, default=_BASELINES)
+    parser.add_argument("--against", nargs="+", choices=_BASELINES, default=["plain", "trainer"])
+    parser.add_argument("--options", nargs="+", help="for options: only these, each in quotes")
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rows", type=int, help="how many of the data's first rows")

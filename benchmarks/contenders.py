@@ -10,10 +10,12 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
-from utils.run import Flags, Run, launch, read_flags
-from utils.run.flags import SummaryFlags
-from utils.run.steps import peak_memory
+import utils.run as run
+from utils.run import Flags, SummaryFlags
+from utils.run.bookkeeping import Bookkeeper
+from utils.run.metrics import peak_memory
 
 import numpy as np
 import torch
@@ -23,6 +25,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, DistributedSampler
+from transformers.trainer_pt_utils import DistributedLengthGroupedSampler
 
 from launcher import SCRIPTS
 from utils import data, models
@@ -45,18 +48,20 @@ def _ours(script: Any, argv: list[str], args: Flags) -> dict[str, float]:
     """The script as it is. The clock runs between its steps too, so reporting counts."""
     starts: list[float] = []
 
-    class TimedRun(Run):
-        def start_step(self, step: int) -> None:
-            if not starts:
-                dist.barrier(host_group())
-            starts.append(time.perf_counter())
-            super().start_step(step)
+    seed_dropout = run.seed_dropout
 
-        def export(self) -> None:
-            starts.append(_now(args.device))  # The baselines save nothing either.
+    def begin_step(seed: int, step: int) -> None:
+        if not starts:
+            dist.barrier(host_group())
+        starts.append(time.perf_counter())
+        seed_dropout(seed, step)
 
-    script.Run = TimedRun
-    script.main(argv)
+    def end(_: Bookkeeper) -> None:
+        starts.append(_now(args.device))  # The baselines save nothing either.
+
+    with patch.object(run, "seed_dropout", begin_step):
+        with patch.object(Bookkeeper, "save_and_export", end):
+            script.main(argv)
     lines = (args.output_dir / "metrics.jsonl").read_text().splitlines()
     log = list(map(json.loads, lines[-len(lines) // (args.epochs or 1) :]))
     totals = {key: sum(metrics[key] for metrics in log) for key in ("flops", "tokens")}
@@ -105,8 +110,10 @@ def _plain(family: str, script: Any, args: Flags, pad_fully: bool = False) -> di
     block = models.find_blocks(model)
     for module in [*(module for module in model.modules() if isinstance(module, block)), model]:
         fully_shard(module, mesh=mesh, mp_policy=args.precision.policy())
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
     sampler: Any = DistributedSampler(examples, seed=args.seed)
+    if not pad_fully:
+        sampler = DistributedLengthGroupedSampler(args.batch_size, examples, seed=args.seed)
     pinned = args.device.type == "cuda"
     loader = DataLoader(
         examples, args.batch_size, sampler=sampler, collate_fn=collate, pin_memory=pinned
@@ -116,9 +123,8 @@ def _plain(family: str, script: Any, args: Flags, pad_fully: bool = False) -> di
         dist.barrier(host_group())
         started = _now(args.device)
         for batch in loader:
-            model(
-                **{k: x.to(args.device, non_blocking=True) for k, x in batch.items()}
-            ).loss.backward()
+            inputs = {name: batch[name].to(args.device, non_blocking=True) for name in batch}
+            model(**inputs).loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
@@ -128,7 +134,8 @@ def _plain(family: str, script: Any, args: Flags, pad_fully: bool = False) -> di
 def _trainer(family: str, script: Any, args: Flags) -> dict[str, float]:
     """FSDP2 on several GPUs. On CPUs, Trainer can only run DDP, which shards nothing."""
     model, examples, collate = _stock_setup(family, script, args, pad_fully=False)
-    times, gpu = [], args.device.type == "cuda"
+    times = []
+    gpu = args.device.type == "cuda"
 
     class Clock(transformers.TrainerCallback):
         def on_epoch_begin(self, *_: Any, **__: Any) -> None:
@@ -164,7 +171,8 @@ def _trainer(family: str, script: Any, args: Flags) -> dict[str, float]:
 def _matmul(args: Flags) -> dict[str, float]:
     """The best rate of a large product, with all ranks busy at once."""
     size = 8192 if args.device.type == "cuda" else 2048
-    matrix, rates = torch.randn(size, size, device=args.device).to(args.precision.compute), []
+    matrix = torch.randn(size, size, device=args.device).to(args.precision.compute)
+    rates = []
     for _ in range(10):
         dist.barrier(host_group())
         started = _now(args.device)
@@ -187,11 +195,14 @@ def _state_bytes(optimizer: torch.optim.Optimizer) -> int:
 def main() -> None:
     contender, family, *argv = sys.argv[1:]
     script = importlib.import_module(SCRIPTS[family].removesuffix(".py"))
-    args = read_flags(SummaryFlags if family == "t5" else Flags, argv, None, lr=5e-5)
+    kind = SummaryFlags if family == "t5" else Flags
+    args = run.settle_flags_on_all_ranks(run.parse_command(kind, argv, description=None, lr=5e-5))
+    run.use_device(args.device)
     held: list[int] = []
 
     def measure_once(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        held.extend([] if held else [_state_bytes(optimizer)])
+        if not held:
+            held.append(_state_bytes(optimizer))
 
     register_optimizer_step_post_hook(measure_once)
     runs: dict[str, Callable[[], dict[str, float]]] = {
@@ -210,4 +221,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    launch(main)
+    run.launch(main)

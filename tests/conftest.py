@@ -69,18 +69,32 @@ class Lab:
     def start(self, family, flags, ranks, out, probe=None):
         return Ranks(ranks, run_script, family, self.argv(family, flags, out, ranks), probe)
 
-    def attempt(self, family, flags="", ranks=2, out=None, probe=None, fresh=False):
+    def attempt(self, family, flags="", ranks=2, out=None, probe=None, fresh=False, keeps=True):
         out = out or self.new_path()
+        argv = self.argv(family, flags, out, ranks)
         if fresh:
-            outcome = self.start(family, flags, ranks, out, probe).wait()
+            outcome = Ranks(ranks, run_script, family, argv, probe, keeps).wait()
         else:
-            argv = self.argv(family, flags, out, ranks)
-            outcome = attempt_on_ranks(ranks, run_script, family, argv, probe)
+            outcome = attempt_on_ranks(ranks, run_script, family, argv, probe, keeps)
         outcome.out = out
         return outcome
 
     def run(self, *arguments, **options):
         return self.attempt(*arguments, **options).ok()
+
+    def train(self, *arguments, **options):
+        """`run`, less the last save and the export, which take most of a tiny run's time."""
+        return self.run(*arguments, keeps=False, **options)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the slow tests too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
+        items[:] = [item for item in items if "slow" not in item.keywords]
 
 
 def pytest_sessionfinish():

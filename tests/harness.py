@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import pickle
 import re
+import runpy
 import socket
 import subprocess
 import sys
@@ -20,7 +21,10 @@ from dataclasses import dataclass
 from multiprocessing import connection
 from pathlib import Path
 
-from utils.run import Run, launching
+import utils.run
+from utils.run import launching
+from utils.run.bookkeeping import Bookkeeper
+from utils.run.saving import Saver
 
 import pytest
 import torch
@@ -195,17 +199,43 @@ def before(owner, name, action):
 
 
 def before_each_step(action):
-    before(Run, "start_step", lambda run, _: action(run._state))
+    """`action` gets the TrainState, whose `step` is still the one before."""
+    states = []
+    before(Bookkeeper, "__init__", lambda _, __, state, *___, **____: states.append(state))
+    before(utils.run, "seed_dropout", lambda *_: action(states[-1]))
 
 
-def run_script(family, argv, probe=None):
-    """`probe(script)` may instrument the script; what it returns, filled by the run, comes back."""
+def no_export(_):
+    patch.setattr("utils.run.saving.export", lambda *_, **__: None)
+
+
+def no_saves(_):
+    """A probe for runs that evaluate on the way, and would save each time."""
+    patch.setattr(Saver, "save", lambda *_, **__: None)
+
+
+def run_script(family, argv, probe=None, keeps=True):
+    """`probe(script)` may instrument the script; what it returns, filled by the run, comes back.
+
+    Unless the run `keeps` its weights, it leaves out the last save and the export.
+    """
     family, _, release = family.partition("@")  # Such as gpt2@f2729d3.
     name = SCRIPTS.get(family, family)
     script = importlib.import_module(f"fixtures.release_{release}.{name}" if release else name)
+    if not keeps:
+        patch.setattr(Saver, "finish", lambda *_: None)
     found = probe(script) if probe else None
     script.main(argv)
     return found
+
+
+def run_file(path, *words):
+    """On a rank: as `python path words` would, but in the process group that is already there."""
+    patch.setattr("sys.argv", [str(path), *map(str, words)])
+    for name in ("init_process_group", "destroy_process_group"):
+        patch.setattr(torch.distributed, name, lambda *_: None)
+    patch.setattr(utils.run, "launch", lambda main: main())
+    runpy.run_path(str(path), run_name="__main__")
 
 
 def read_log(folder, event="train"):
@@ -242,3 +272,7 @@ def succeeds(process):
 
 
 TORCHRUN = ["python", "-m", "torch.distributed.run"]
+
+
+def torchrun(ranks):
+    return [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]

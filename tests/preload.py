@@ -16,4 +16,5 @@ import minimal
 import T5_training
 
 get_checkpoint_conversion_mapping("t5")  # Builds a table that each from_pretrained needs.
+gc.set_threshold(100_000)  # A tiny run is little but the making of small objects.
 gc.freeze()  # Or each rank's first collection would copy the server's whole heap.

@@ -18,9 +18,8 @@ RELEASES = sorted(path.name.removeprefix("release_") for path in FIXTURES.glob("
 def _arguments(value):
     if not (inspect.isfunction(inspect.unwrap(value)) or inspect.isclass(value)):
         return None
-    if inspect.isclass(value) and not inspect.isfunction(value.__init__):
-        if not inspect.isfunction(value.__new__):  # Its constructor is a built-in one.
-            return None
+    if inspect.isclass(value) and not any(map(inspect.isfunction, [value.__init__, value.__new__])):
+        return None  # Its constructor is a built-in one.
     found = inspect.signature(value).parameters.values()
     plain = [str(argument.replace(annotation=argument.empty)) for argument in found]
     return [re.sub(r" at 0x\w+", "", argument) for argument in plain]

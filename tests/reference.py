@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from utils.run import Run
+from utils.run.bookkeeping import Bookkeeper
 
 import pytest
 import torch
@@ -23,6 +23,7 @@ AUTO = {
 }
 # Every family ends its first epoch with a short batch, and starts a second.
 RUN = "--max-steps 4 --global-batch-size 7 --lr-schedule constant --weight-decay 0.1"
+RUN += " --no-run_validation"
 
 
 def local(tensor):
@@ -48,18 +49,18 @@ def watch(_):
             steps[-1]["weights"] = {name: local(weight) for name, weight in named}
 
         if not steps:
-            cleanup.enter_context(state.optimizer.register_step_pre_hook(before_update))
+            cleanup.enter_context(state.optimizers[0].register_step_pre_hook(before_update))
         if state.step == 0 and state.scaler:
             state.scaler = mixed_precision.LossScaler(256.0)  # So that no step is skipped.
         steps.append({})
 
-    def end(run, batches, *_):
+    def end(run, batches, **_):
         steps[-1]["examples"] = [example for batch in batches for example in batch.examples]
         steps[-1]["shard_size"] = run._args.shard_size
 
     patch.setattr(batching, "collate", watched_collate)
     before_each_step(start)
-    before(Run, "end_step", end)
+    before(Bookkeeper, "log_step", end)
     return steps
 
 
@@ -108,21 +109,27 @@ def train_plainly(family, folder, batches, clip=1.0, norm_type="2"):
 @cache
 def _one_rank(lab, family, flags):
     """The global batches that one rank sees, and the weights that it starts from."""
-    steps = lab.run(family, f"{RUN} {flags} --batch-size 7", ranks=1, probe=watch).results[0]
-    start = lab.run(family, f"{flags} --max-steps 0", ranks=1).out / "model"
+    steps = lab.train(family, f"{RUN} {flags} --batch-size 7", ranks=1, probe=watch).results[0]
+    start = flags.partition("--model ")[2] or lab.folder / family
+    if "--from-scratch" in flags:
+        start = lab.run(family, f"{flags} --max-steps 0", ranks=1).out / "model"
     return [step["examples"] for step in steps], start
 
 
+@cache
+def _plain_steps(lab, family, model, clip, norm_type):
+    batches, start = _one_rank(lab, family, model)
+    return train_plainly(family, start, batches, clip, norm_type)
+
+
 def check_parity(
-    lab, family, flags, ranks, model="", clip=0.0, norm_type="2", exact=True, probe=watch
+    lab, family, flags, ranks, model="", clip=0.0, norm_type="2", exact=True, **options
 ):
     """In fp32, losses agree to 1e-4; in low precision to 0.02, and gradients to 10% in norm."""
-    batches, start = _one_rank(lab, family, model)
-    if "--from-scratch" not in model:
-        start = model.partition("--model ")[2] or lab.folder / family
     flags += f" {model} --max-grad-norm {clip} --grad-norm-type {norm_type}"
-    run = lab.run(family, f"{RUN} {flags}", ranks=ranks, probe=probe)
-    compare(run, train_plainly(family, start, batches, clip, norm_type), exact)
+    options = {"probe": watch, "keeps": False} | options
+    run = lab.run(family, f"{RUN} {flags}", ranks=ranks, **options)
+    compare(run, _plain_steps(lab, family, model, clip, norm_type), exact)
     return run
 
 

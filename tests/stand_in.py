@@ -60,13 +60,13 @@ def use_stand_in(script, memory=80 * 2**30):
     """Returns the list of events, to which the caller may add its own."""
     events = []
     cleanup.enter_context(warnings.catch_warnings(action="ignore"))
-    patch.setattr("utils.run.settling.select_device", lambda _: CARD)
+    patch.setattr("utils.run.settling.choose_device", lambda _: CARD)
     patch.setattr(script, "make_mesh", lambda *_: _mesh())
     patch.setattr("utils.run.bookkeeping.make_mesh", lambda *_: _mesh())
-    patch.setattr(script, "materializer", lambda *_: lambda unit: None)
-    patch.setattr("utils.run.silence.bound_collectives", lambda *_: None)
-    for name in ("export", "save"):
-        patch.setattr(script.Run, name, lambda _: None)
+    patch.setattr(script, "materializer", lambda *_, **__: lambda unit: None)
+    patch.setattr("utils.run.stopping.bound_collectives", lambda *_: None)
+    for name in ("save_and_export", "save"):
+        patch.setattr(f"utils.run.bookkeeping.Bookkeeper.{name}", lambda _: None)
 
     patch.setattr(torch, "meta", torch.cpu, raising=False)  # Where FSDP looks for streams.
     patch.setattr(torch.Tensor, "is_cuda", property(lambda x: x.is_meta), raising=False)

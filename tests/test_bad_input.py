@@ -63,7 +63,7 @@ def _one_gpu(_):
 
 def test_more_ranks_than_gpus(lab):
     lab.attempt("gpt2", "--device auto", probe=_one_gpu).refused("1 GPU(s) for 2 rank(s)")
-    lab.run("gpt2", "--device cpu --max-steps 1", probe=_one_gpu)
+    lab.train("gpt2", "--device cpu --max-steps 1", probe=_one_gpu)
 
 
 def test_asking_for_gpus_never_falls_back(lab):

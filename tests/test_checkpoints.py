@@ -11,7 +11,10 @@ import time
 from collections import Counter
 from functools import cache, partial
 
-from utils.run import Run, manifest
+import utils.run
+from utils.run import manifest, saving
+from utils.run.bookkeeping import Bookkeeper
+from utils.run.saving import Saver
 
 import pytest
 import torch
@@ -25,13 +28,14 @@ from harness import (
     before,
     before_each_step,
     losses,
+    no_export,
     patch,
     read_log,
     run_script,
     wait_for,
 )
 from make_tiny_model import make_tiny_model
-from reference import AUTO
+from reference import AUTO, local
 from utils import checkpoint, models
 from utils.errors import UserError
 
@@ -65,9 +69,26 @@ def unbroken(lab, family="gpt2", flags=""):
 
 def copy_until(lab, out, step):
     copy = shutil.copytree(out, lab.new_path(), ignore=shutil.ignore_patterns("model"))
-    for later in saved_steps(copy)[step:]:
-        shutil.rmtree(at(copy, later))
+    for saved in saved_steps(copy):
+        if saved > step:
+            shutil.rmtree(at(copy, saved))
     return copy
+
+
+def _saving_only(steps, _):
+    """Also returns this rank's last weights, which spares the run its export."""
+    weights, save = [], Saver.save
+
+    def save_if_read(saver, **options):
+        if saver._state.step in steps:
+            save(saver, **options)
+
+    def keep_weights(saver):
+        weights.extend(map(local, saver._state.model.parameters()))
+
+    patch.setattr(Saver, "save", save_if_read)
+    patch.setattr(Saver, "finish", keep_weights)
+    return weights
 
 
 @pytest.mark.parametrize(
@@ -86,11 +107,13 @@ def copy_until(lab, out, step):
 )
 def test_resume_is_bit_for_bit(lab, name, flags):
     flags = f"--model {lab.folder / name}-dropout {flags}"
-    whole = unbroken(lab, name, flags)
-    for step in (2, 3):  # In mid-epoch, and at an epoch's end.
-        resume = f"--resume {at(whole, step)} --save-every 0 --eval-every 0 --no-run_validation"
-        out = lab.run(name, f"{RUN} {flags} {resume}").out
-        assert_same_end(out, whole, first=step + 1)
+    probe = partial(_saving_only, [2, 3])  # In mid-epoch, and at an epoch's end.
+    whole = lab.train(name, f"{RUN} {flags}", probe=probe)
+    for step in (2, 3):
+        resume = f"--resume {at(whole.out, step)} --eval-every 0 --no-run_validation"
+        resumed = lab.train(name, f"{RUN} {flags} {resume}", probe=partial(_saving_only, []))
+        assert losses(resumed.out) == losses(whole.out)[step:]
+        torch.testing.assert_close(resumed.results, whole.results, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -106,19 +129,22 @@ def test_resume_across_layouts(lab, family, form):
         (4, "--sharding hybrid --shard-size 2"),
         (3, "--fsdp-version 1 --sharding grad-op"),
     ]
-    out, flags = lab.new_path(), "--lr-schedule constant"
+    out, flags = lab.new_path(), "--lr-schedule constant --no-run_validation"
     for step, (ranks, layout) in enumerate(layouts, 1):
         layout += f" --max-steps {step} --resume --checkpoint-format {form}"
-        lab.run(family, f"{flags} {layout}" + " --global-batch-size 7" * (step == 1), ranks, out)
-    assert losses(out) == pytest.approx(losses(unbroken(lab, family, flags)), abs=1e-4)
+        if step == 1:
+            layout += " --global-batch-size 7"
+        lab.run(family, f"{flags} {layout}", ranks, out, probe=no_export)
+    whole = lab.train(family, f"{RUN} {flags} --save-every 0").out
+    assert losses(out) == pytest.approx(losses(whole), abs=1e-4)
     assert (at(out, 6) / "state.safetensors").exists() == (form == "full")
 
 
 def _freeze_a_block(_):
     open_model = models.open_model
 
-    def frozen(*arguments):
-        model = open_model(*arguments)
+    def frozen(*arguments, **options):
+        model = open_model(*arguments, **options)
         model.transformer.h[1].requires_grad_(False)
         return model
 
@@ -186,7 +212,7 @@ def test_damage_is_named_and_skipped(lab, name, harm):
     lab.attempt("gpt2", f"{RUN} --resume {at(out, 3)}", out=out).refused("step-00000003", name)
     assert (
         f"damaged checkpoint {at(out, 3)}: {name}"
-        in lab.run("gpt2", f"{RUN} --resume", out=out).output
+        in lab.run("gpt2", f"{RUN} --resume --save-every 3", out=out).output
     )
     assert_same_end(out, unbroken(lab))
     assert manifest.find_damage(at(out, 3)) is None
@@ -201,8 +227,10 @@ def test_all_damaged_or_a_newer_format_stops_the_run(lab):
 
 
 def _scripted_validation(script):
-    evaluate = script.evaluate
-    patch.setattr(script, "evaluate", lambda s, *x: evaluate(s, *x) | {"loss": abs(s.step - 2.1)})
+    evaluate = utils.run.evaluate
+    patch.setattr(
+        utils.run, "evaluate", lambda s, *x: evaluate(s, *x) | {"loss": abs(s.step - 2.1)}
+    )
 
 
 @pytest.mark.parametrize(
@@ -232,7 +260,9 @@ def test_a_signal_to_one_rank_makes_all_save(lab, number, flags):
     probe = partial(_at_step_3, partial(_send, number))
     run = lab.attempt("gpt2", f"{RUN} --save-every 0 {flags}", probe=probe, fresh=True)
     assert run.codes == [128 + number] * 2 and saved_steps(run.out) == [3]
-    assert_same_end(lab.run("gpt2", f"{RUN} --resume", out=run.out).out, unbroken(lab))
+    assert_same_end(
+        lab.run("gpt2", f"{RUN} --resume --save-every 0", out=run.out).out, unbroken(lab)
+    )
 
 
 def _nan_on_rank_1(script):
@@ -277,7 +307,7 @@ def _write_only_after_the_next_step(script):
         wait_for(lambda: len(done) >= min(6, tensors["step"] + 1), timeout=30)
 
     before(checkpoint, "write_sharded", late)
-    before(Run, "end_step", lambda *_: done.append(1))
+    before(Bookkeeper, "log_step", lambda *_, **__: done.append(1))
 
 
 def test_async_saves_overlap_training_and_hold_their_own_step(lab):
@@ -289,7 +319,7 @@ def test_async_saves_overlap_training_and_hold_their_own_step(lab):
 
 def _announce(flag, script):
     """Leave a file that names what the run is about to do."""
-    before(script, "evaluate", lambda *_: flag.with_suffix(".evaluation").touch())
+    before(utils.run, "evaluate", lambda *_: flag.with_suffix(".evaluation").touch())
     before(checkpoint, "export_model", lambda *_: flag.with_suffix(".export").touch())
     before(checkpoint, "write_sharded", lambda *_: flag.with_suffix(".save").touch())
     before_each_step(lambda _: flag.with_suffix(".step").touch())
@@ -326,14 +356,30 @@ def kill_repeatedly(lab, kills, flags):
     return fell
 
 
-@pytest.mark.parametrize("flags", ["", "--async-save"])
+def _die_in_the_third_save(_):
+    def die(draft, folder):
+        if folder.name == "step-00000003":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    before(saving, "publish", die)
+
+
+def test_a_kill_inside_a_save_leaves_the_one_before(lab):
+    run = lab.attempt("gpt2", f"{RUN} --keep-last 1", probe=_die_in_the_third_save, fresh=True)
+    assert run.codes[0] == -signal.SIGKILL and saved_steps(run.out) == [2]
+    assert (run.out / "checkpoints" / ".partial" / "__1_0.distcp").exists()
+    lab.run("gpt2", f"{RUN} --resume --save-every 0", out=run.out)
+    assert_same_end(run.out, unbroken(lab))
+
+
+@pytest.mark.parametrize("flags", [pytest.param("", marks=pytest.mark.slow), "--async-save"])
 def test_sigkill_at_random_moments_loses_nothing(lab, flags):
     assert len(kill_repeatedly(lab, 4, flags)) > 1
 
 
 @pytest.mark.parametrize("form", ["sharded", "full"])
 def test_any_checkpoint_exports_in_one_process(lab, family, form):
-    out = unbroken(lab, family, f"--checkpoint-format {form} --fsdp-version 1")
+    out = unbroken(lab, family, f"--checkpoint-format {form} --fsdp-version 1 --save-every 0")
     export_checkpoint(at(out, 6), folder := lab.new_path())
     _, found = AUTO[family].from_pretrained(folder, output_loading_info=True)
     assert not any(found.values())

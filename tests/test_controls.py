@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from functools import partial
 
-from utils.run import cpu, plan, steps
+from utils.run import cpu, metrics, plan
 
 import pytest
 import torch
@@ -58,7 +58,7 @@ def _peaks(events):
 )
 def test_the_limiter_bounds_real_gathers(lab, family, limit, recompute):
     flags = f"--max-steps 2 --no-run_validation --max-inflight-gathers {limit} {recompute}"
-    first, second = lab.run(family, flags, probe=_gather_events).results[0]
+    first, second = lab.train(family, flags, probe=_gather_events).results[0]
     assert max(_peaks(first)[0]) <= limit
     peaks, order = _peaks(second)
     assert peaks == [limit, limit]
@@ -70,13 +70,13 @@ def test_the_limiter_bounds_real_gathers(lab, family, limit, recompute):
 @pytest.mark.parametrize("limit", [2, 3])
 def test_the_limiter_bounds_nested_units(lab, limit):
     flags = f"--wrap size --min-params 700 --max-inflight-gathers {limit}"
-    run = lab.run("gpt2", f"{flags} --max-steps 2 --no-run_validation", probe=_gather_events)
+    run = lab.train("gpt2", f"{flags} --max-steps 2 --no-run_validation", probe=_gather_events)
     assert _peaks(run.results[0][1])[0] == [limit, limit]
 
 
 def test_grad_op_gathers_once_a_step(lab):
     flags = "--sharding grad-op --max-steps 1 --global-batch-size 16 --no-run_validation"
-    peaks, order = _peaks(lab.run("gpt2", flags, probe=_gather_events).results[0][0])
+    peaks, order = _peaks(lab.train("gpt2", flags, probe=_gather_events).results[0][0])
     assert peaks == [3, 3] and len(order) == 3
 
 
@@ -105,7 +105,9 @@ def _fsdp1_settings(script):
     ],
 )
 def test_fsdp1_gets_its_settings(lab, flags, settings):
-    run = lab.run("gpt2", f"--fsdp-version 1 --max-steps 1 {flags}", ranks=4, probe=_fsdp1_settings)
+    run = lab.train(
+        "gpt2", f"--fsdp-version 1 --max-steps 1 {flags}", ranks=4, probe=_fsdp1_settings
+    )
     assert run.results[0] == {settings}
 
 
@@ -151,7 +153,7 @@ def _plan_and_facts(script):
 def test_the_plan_is_what_ranks_hold_and_send(lab, version, sharding, shards):
     flags = f"--fsdp-version {version} --sharding {sharding} --precision bf16 --device cpu"
     flags += " --max-steps 1 --batch-size 1 --global-batch-size 8 --no-run_validation"
-    facts = lab.run("t5", flags, ranks=4, probe=_plan_and_facts).results[0]
+    facts = lab.train("t5", flags, ranks=4, probe=_plan_and_facts).results[0]
     for kind in ("weights", "gradients", "optimizer"):
         # FSDP1 aligns each weight within its flat buffer.
         assert facts[kind] == pytest.approx(getattr(facts["plan"], kind), rel=0.02 * (version == 1))
@@ -176,9 +178,9 @@ def _block_calls(script):
 def test_recomputation_runs_blocks_twice_and_keeps_dropout(lab, family):
     flags = f"--model {lab.folder / family}-dropout --max-steps 1 --no-run_validation"
     for every, wanted in [("", [2, 2, 2]), ("2", [2, 1, 2])]:
-        run = lab.run(family, f"{flags} --activation-checkpointing {every}", probe=_block_calls)
+        run = lab.train(family, f"{flags} --activation-checkpointing {every}", probe=_block_calls)
         assert [count["x"] for count in run.results[0]][:3] == wanted
-    runs = [lab.run(family, flags + x, probe=watch) for x in ("", " --activation-checkpointing")]
+    runs = [lab.train(family, flags + x, probe=watch) for x in ("", " --activation-checkpointing")]
     torch.testing.assert_close(*(joined(run.results, 0, "gradients") for run in runs))
 
 
@@ -202,11 +204,11 @@ def _offloads(script):
 
 def test_both_offloads_take_effect(lab):
     flags = "--max-steps 1 --no-run_validation --activation-checkpointing"
-    assert lab.run("gpt2", flags, probe=_offloads).results[0] == {
+    assert lab.train("gpt2", flags, probe=_offloads).results[0] == {
         "OffloadPolicy": 4,
         device_for(2): 1,
     }
-    run = lab.run("gpt2", f"{flags} --activation-offload --cpu-offload", probe=_offloads)
+    run = lab.train("gpt2", f"{flags} --activation-offload --cpu-offload", probe=_offloads)
     assert run.results[0] == {"CPUOffloadPolicy": 4, "packed": 3, "cpu": 1}
 
 
@@ -235,7 +237,7 @@ def _types(script):
 def test_precision_sets_compute_and_reduction_apart(lab, version, name, compute, reduce):
     config = getattr(mixed_precision, name)
     flags = f"--precision {compute} --reduce-dtype {reduce} --fsdp-version {version}"
-    steps, computed = lab.run(
+    steps, computed = lab.train(
         "gpt2", f"{flags} --max-steps 1 --max-grad-norm 0", probe=_types
     ).results[0]
     assert set(computed) == {config.compute}
@@ -248,7 +250,7 @@ def test_precision_sets_compute_and_reduction_apart(lab, version, name, compute,
 
 
 def _overflow_on_rank_1(script):
-    def poison(model, *_):
+    def poison(model, *_, **__):
         if dist.get_rank() == 1 and len(weights) == 2:
             local_gradients(model.parameters())[-1].view(-1)[0] = math.inf
 
@@ -265,7 +267,7 @@ def _overflow_on_rank_1(script):
 @pytest.mark.parametrize("version", [1, 2])
 def test_fp16_overflow_on_one_rank_makes_all_skip(lab, version):
     flags = f"--precision fp16 --max-steps 3 --fsdp-version {version}"
-    run = lab.run("t5", flags, probe=_overflow_on_rank_1)
+    run = lab.train("t5", flags, probe=_overflow_on_rank_1)
     for first, second, third in run.results:
         assert not first.equal(second) and second.equal(third)
     log = [(entry["loss_scale"], entry["skipped"]) for entry in read_log(run.out)]
@@ -308,15 +310,15 @@ def test_flops_equal_pytorch_s_counter(lab, family):
 
 
 def _fake_peak(_):
-    patch.setattr(steps, "peak_flops", lambda *_: 1e9)
+    patch.setattr(metrics, "peak_flops", lambda *_: 1e9)
 
 
 def test_mfu_counts_the_same_work_on_any_ranks(lab):
     flags = "--max-steps 1 --global-batch-size 8"
-    one, two = (read_log(lab.run("t5", flags, ranks=n, probe=_fake_peak).out)[0] for n in (1, 2))
+    one, two = (read_log(lab.train("t5", flags, ranks=n, probe=_fake_peak).out)[0] for n in (1, 2))
     assert one["mfu"] * one["step_seconds"] == pytest.approx(one["flops"] / 1e9)
     assert two["mfu"] * two["step_seconds"] == pytest.approx(one["flops"] / 2e9)
-    assert "mfu" not in read_log(lab.run("t5", flags, ranks=1).out)[0]
+    assert "mfu" not in read_log(lab.train("t5", flags, ranks=1).out)[0]
     assert flops.peak_flops("NVIDIA H100 80GB HBM3", torch.bfloat16) == 989e12
     assert flops.peak_flops("NVIDIA RTX A1000", torch.bfloat16) is None
 
@@ -333,18 +335,18 @@ def _compile_with(backend):
     patch.setattr(torch, "compile", partial(torch.compile, backend=backend))
 
 
-def _watch_compiled(script):
-    """Inductor's C++ takes minutes to build, so CPUs trace both passes and skip Inductor."""
-    if device_for(2) == "cpu":
-        _compile_with("aot_eager_decomp_partition")
+def _watch_compiled(backend, script):
+    _compile_with(backend)
     return watch(script)
 
 
-def test_compile_keeps_the_result_and_the_names(lab):
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compile_keeps_the_result_and_the_names(lab, backend):
     flags = "--compile --activation-checkpointing --batch-size 4"
-    compiled = check_parity(lab, "gpt2", flags, 2, probe=_watch_compiled)
+    probe = partial(_watch_compiled, backend)
+    compiled = check_parity(lab, "gpt2", flags, 2, probe=probe, keeps=True, fresh=True)
     resume = f"--resume {compiled.out}/checkpoints/step-00000004 --max-steps 5 --no-compile"
-    assert len(losses(lab.run("gpt2", resume).out)) == 1
+    assert len(losses(lab.train("gpt2", resume).out)) == 1
 
 
 def _graphs_without_codegen(script):
@@ -354,8 +356,8 @@ def _graphs_without_codegen(script):
 
 def test_compile_makes_few_graphs_for_many_lengths(lab):
     flags = "--max-steps 12 --batch-size 2 --max-length 64 --no-run_validation"
-    run = lab.run("t5", f"{flags} --compile", ranks=1, probe=_graphs_without_codegen, fresh=True)
+    run = lab.train("t5", f"{flags} --compile", ranks=1, probe=_graphs_without_codegen, fresh=True)
     assert len({entry["tokens"] for entry in read_log(run.out)}) > 8
     # Each stack's first block differs from its others, and a batch may have padding or none.
     assert 0 < run.results[0][-1] <= 8
-    assert losses(run.out) == pytest.approx(losses(lab.run("t5", flags, ranks=1).out), abs=1e-4)
+    assert losses(run.out) == pytest.approx(losses(lab.train("t5", flags, ranks=1).out), abs=1e-4)

@@ -7,9 +7,8 @@ import json
 import os
 import random
 import re
+import resource
 import shutil
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +21,7 @@ import pytest
 import transformers
 
 import GPT2_training
-from harness import ROOT, before, losses, on_ranks, read_log
+from harness import ROOT, Ranks, before, losses, on_ranks, read_log
 from reference import watch
 from utils import data
 from utils.data import corpus, formats, records
@@ -129,7 +128,7 @@ def test_a_hub_layout_with_config_and_splits(lab, tmp_path):
             card += f"  - split: {split}\n    path: {config}-{split}.parquet\n"
     saved(tmp_path, "README.md", card + "---\n")
     flags = f"--train-data {tmp_path} --val-data {tmp_path} --dataset-config large --max-steps 1"
-    run = lab.run("t5", f"{flags} --train-split fit --val-split check")
+    run = lab.train("t5", f"{flags} --train-split fit --val-split check")
     assert "8 training and 3 validation" in run.output
     lab.attempt("t5", flags).refused("['check', 'fit']", "--val-split")
 
@@ -238,14 +237,18 @@ def test_the_built_in_corpus():
 
 def _count_reads(_):
     reads = []
-    before(records, "read_documents", lambda *_: reads.append(1))
+    before(records, "read_documents", lambda *_, **__: reads.append(1))
     return reads
 
 
 def test_data_is_tokenized_once_and_again_after_an_edit(lab):
     path = lab.write([*lab.train_rows, {"text": "aaaa", "summary": "b"}, {"text": "c"}])
     run = partial(
-        lab.run, "t5", f"--train-data {path} --val-data {path} --max-steps 1", 3, probe=_count_reads
+        lab.train,
+        "t5",
+        f"--train-data {path} --val-data {path} --max-steps 1",
+        3,
+        probe=_count_reads,
     )
     cold, warm = run(), run()
     assert (cold.results, warm.results) == ([[1], [], []], [[], [], []])
@@ -258,9 +261,9 @@ def test_data_is_tokenized_once_and_again_after_an_edit(lab):
 
 def test_column_flags_and_the_held_out_share(lab):
     renamed = lab.write([{"Body": row["text"], "gist": row["summary"]} for row in lab.train_rows])
-    run = lab.run("t5", f"--train-data {renamed} --text-column body --summary-column gist")
+    run = lab.train("t5", f"--train-data {renamed} --text-column body --summary-column gist")
     assert "18 training and 1 validation" in run.output
-    assert losses(run.out) == losses(lab.run("t5", f"--train-data {lab.train_data}").out)
+    assert losses(run.out) == losses(lab.train("t5", f"--train-data {lab.train_data}").out)
 
 
 def _names(source, split=None, role="train", notes=None):
@@ -358,24 +361,26 @@ def test_an_accent_beyond_the_sample_and_a_sample_cut_in_a_letter(tmp_path, enco
 def test_the_encoding_flag(lab):
     (path := lab.new_path(".csv")).write_bytes(table([("Паром", "Да")] * 2).encode("cp1251"))
     flags = f"--train-data {path} --val-data {path} --eval-only --rouge-examples 1"
-    assert "--encoding" in lab.run("t5", flags, ranks=1).output
-    assert "reference:  Да" in lab.run("t5", f"{flags} --encoding cp1251", ranks=1).output
+    assert "--encoding" in lab.train("t5", flags, ranks=1).output
+    assert "reference:  Да" in lab.train("t5", f"{flags} --encoding cp1251", ranks=1).output
     lab.attempt("t5", "--encoding klingon").refused("knows no encoding")
+
+
+def _read_under_a_cap(path):
+    resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9, 2 * 10**9))
+    read(path, (None,))
 
 
 def test_a_small_file_that_expands_is_refused_before_it_does(tmp_path):
     column = pa.DictionaryArray.from_arrays(pa.array([0] * 300), ["a" * 15_000_000])
     options = {"compression": "zstd", "store_schema": False, "dictionary_pagesize_limit": 2**25}
     pa.parquet.write_table(pa.table({"text": column}), tmp_path / "a.parquet", **options)
-    code = "from test_data import *; read(sys.argv[1], (None,))"
-    capped = f"ulimit -d 2000000; {sys.executable} -c 'import sys; {code}' {tmp_path}/a.parquet"
-    done = subprocess.run(capped, shell=True, capture_output=True, text=True)
-    assert "the limit of 32 MiB" in done.stderr.splitlines()[-1]
+    Ranks(1, _read_under_a_cap, tmp_path / "a.parquet").wait().refused("the limit of 32 MiB")
 
 
 def test_escapes_in_data_do_not_reach_the_terminal(lab):
     path = lab.write([{"text": "a", "summary": "\x1b[31mred\x07"}] * 2)
-    run = lab.run("t5", f"--val-data {path} --eval-only --rouge-examples 1", ranks=1)
+    run = lab.train("t5", f"--val-data {path} --eval-only --rouge-examples 1", ranks=1)
     assert "\\x1b[31mred\\x07" in run.output and "\x1b" not in run.output
 
 
@@ -420,7 +425,7 @@ def test_a_list_of_floats_is_not_rounded(lab):
 
 def test_the_held_out_rows_and_the_digest_are_those_of_the_release(lab):
     path = lab.write(lab.train_rows * 5)
-    out = lab.run("t5", f"--train-data {path} --max-steps 0 --rouge-examples all").out
+    out = lab.train("t5", f"--train-data {path} --max-steps 0 --rouge-examples all").out
     rows = [json.loads(line)["row"] for line in (out / "predictions.jsonl").open()]
     assert rows == [23, 47, 71, 95]
     digest = json.loads((out / "run.json").read_text())["data"]["train_tokens"]
@@ -445,7 +450,7 @@ def test_a_hub_data_set_loads_offline_with_its_text_as_text(tmp_path, monkeypatc
 
 def _examples_of(lab, family, path, flags=""):
     flags = f"--train-data {path} --val-data {path} --max-steps 1 --batch-size 99 {flags}"
-    run = lab.run(family, flags, ranks=1, probe=watch)
+    run = lab.train(family, flags, ranks=1, probe=watch)
     return sorted(
         (list(x["input_ids"]), list(x["labels"])) for x in run.results[0][0]["examples"]
     ), run

@@ -6,9 +6,11 @@ import os
 import shlex
 import shutil
 import signal
+import sys
 import time
 from functools import partial
 
+import utils.run
 from utils.run import manifest
 
 import pytest
@@ -23,10 +25,11 @@ from harness import (
     command,
     device_for,
     losses,
+    on_ranks,
     patch,
     read_log,
+    run_file,
     run_script,
-    succeeds,
     wait_for,
 )
 from test_checkpoints import RUN, assert_same_end, at, copy_until, exported, saved_steps, unbroken
@@ -44,7 +47,7 @@ def _failing_evaluation(script):
     def fail(*_, **__):
         raise UserError("the evaluation failed")
 
-    patch.setattr(script, "evaluate", fail)
+    patch.setattr(utils.run, "evaluate", fail)
 
 
 @pytest.mark.parametrize(("flags", "step"), [("", 6), ("--eval-every 4 --async-save", 4)])
@@ -142,7 +145,7 @@ def test_a_silent_rank_ends_the_run(lab, rank, how, words):
 
 
 def _slow_data(_):
-    before(records, "read_documents", lambda *_: time.sleep(6))
+    before(records, "read_documents", lambda *_, **__: time.sleep(6))
 
 
 def test_preparing_data_is_not_silence(lab):
@@ -225,14 +228,15 @@ def test_a_manifest_that_lacks_a_needed_file_is_damaged(lab, name):
     assert manifest.find_damage(folder) == f"manifest.json lacks {name}"
 
 
-def _from(folder, family, argv):
+def _from(folder, family, argv, keeps=True):
     patch.chdir(folder)
-    run_script(family, argv)
+    run_script(family, argv, keeps=keeps)
 
 
-def _resume(out, flags="", family="gpt2", ranks=2):
+def _resume(out, flags="", family="gpt2", ranks=2, keeps=True):
     """With no other flag, and from another working folder."""
-    return attempt_on_ranks(ranks, _from, "/", family, shlex.split(f"--resume {out} {flags}"))
+    argv = shlex.split(f"--resume {out} {flags}")
+    return attempt_on_ranks(ranks, _from, "/", family, argv, keeps)
 
 
 def _record(out):
@@ -278,20 +282,20 @@ def test_given_flags_win_and_are_remembered(lab):
 
 def test_the_recorded_layout_stops_no_resume(lab):
     flags = "--sharding hybrid --shard-size 2 --fsdp-version 1 --backward-prefetch post"
-    out = copy_until(lab, lab.run("gpt2", f"{RUN} {flags}").out, 3)
+    out = copy_until(lab, lab.run("gpt2", f"{RUN} {flags} --save-every 3").out, 3)
     record = _record(out)
     record["flags"]["device"] = "cuda"
     (out / "run.json").write_text(json.dumps(record))
-    output = _resume(out, "--fsdp-version 2", ranks=3).ok().output
+    output = _resume(out, "--fsdp-version 2", ranks=3, keeps=False).ok().output
     assert "--shard-size was 2" in output and "FSDP2 on 3 rank(s), hybrid" in output
     assert ("--device was cuda" in output) == (device_for(3) == "cpu")
     assert losses(out) == pytest.approx(losses(unbroken(lab)), abs=1e-4)
 
 
 def test_a_folder_without_a_record_resumes_by_its_flags(lab):
-    out = copy_until(lab, lab.run("gpt2@1df7232", RUN).out, 3)
+    out = copy_until(lab, lab.run("gpt2@1df7232", f"{RUN} --save-every 3").out, 3)
     assert not (out / "run.json").exists()
-    lab.run("gpt2", f"{RUN} --resume", out=out)
+    lab.train("gpt2", f"{RUN} --resume --save-every 0", out=out)
     assert losses(out) == pytest.approx(losses(unbroken(lab)), abs=1e-5)
     (out / "run.json").write_text("{")
     _resume(out).refused("run.json", "delete it")
@@ -300,23 +304,25 @@ def test_a_folder_without_a_record_resumes_by_its_flags(lab):
 @pytest.mark.parametrize("flags", ["", "--fsdp-version 1 --checkpoint-format full"])
 def test_a_weight_that_gets_no_gradient_resumes(lab, flags):
     flags += f" --model {_edited_copy(lab, 'gpt2', 'config.json', add_cross_attention=True)}"
-    whole = unbroken(lab, "gpt2", flags)
+    whole = unbroken(lab, "gpt2", f"{flags} --save-every 3")
     _resume(out := copy_until(lab, whole, 3)).ok()
     assert_same_end(out, whole)
 
 
 def _loss_by_step(offset, script):
-    evaluate = script.evaluate
+    evaluate = utils.run.evaluate
     scripted = {1: 5.0, 2: 4.0, 3: 6.0, 4: 7.0, 5: 6.5, 6: 8.0}
     patch.setattr(
-        script, "evaluate", lambda s, *x: evaluate(s, *x) | {"loss": scripted[s.step] + offset}
+        utils.run, "evaluate", lambda s, *x: evaluate(s, *x) | {"loss": scripted[s.step] + offset}
     )
 
 
 def test_the_best_is_named_and_kept_for_each_validation_set(lab):
     run = lab.run("gpt2", f"{RUN} --keep-best --max-steps 3", probe=partial(_loss_by_step, 0))
     assert f"best checkpoint is {at(run.out, 2)}, with validation loss 4.0000" in run.output
-    succeeds(command(*shlex.split(run.logs[0].splitlines()[-1])))
+    python, *words = shlex.split(run.logs[0].splitlines()[-1])
+    assert python == sys.executable
+    on_ranks(1, run_file, *words)
     assert (run.out / "best-model" / "model.safetensors").exists()
     flags = f"{RUN} --resume --val-data {lab.train_data}"
     run = lab.run("gpt2", flags, out=run.out, probe=partial(_loss_by_step, -5))

@@ -10,7 +10,9 @@ from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from utils.run import Run, joining
+import utils.run
+from utils.run import launching
+from utils.run.bookkeeping import Bookkeeper
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ import transformers
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 import stand_in
-from harness import before, before_each_step, on_ranks, patch, read_log
+from harness import before, before_each_step, cleanup, on_ranks, patch, read_log
 from reference import AUTO, check_parity
 from utils import gradients
 from utils.data import Batches
@@ -42,14 +44,14 @@ def _on_the_stand_in(script, **card):
     events = stand_in.use_stand_in(script, **card)
     before_each_step(lambda _: events.append("step"))
     before(Batches, "_make", lambda *_: events.append("make batch"))
-    before(script, "evaluate", lambda *_, **__: events.append("evaluate"))
-    before(Run, "report", lambda *_: events.append("report"))
+    before(utils.run, "evaluate", lambda *_, **__: events.append("evaluate"))
+    before(Bookkeeper, "log", lambda *_: events.append("report"))
     return events
 
 
 def test_a_step_waits_once_pickles_nothing_and_mixes_no_devices(lab, family):
     flags = f"{_aligned(lab, family)} --max-steps 3 --batch-size 2 --global-batch-size 7"
-    run = lab.run(
+    run = lab.train(
         family, f"{flags} --test-batch-size 1 --val-data {lab.train_data}", probe=_on_the_stand_in
     )
     for events in run.results:
@@ -77,7 +79,7 @@ def _careless(script):
 
 
 def test_the_stand_in_notices_each_kind_of_fault(lab):
-    events = lab.run("gpt2", "--from-scratch --max-steps 2", probe=_careless).results[0]
+    events = lab.train("gpt2", "--from-scratch --max-steps 2", probe=_careless).results[0]
     (step,) = stand_in.between(events, "step", "step")
     assert step["wait"] == 2 and step["collective: pickle"] == 1
     assert step["add mixes host and device"] and step["misaligned product"]
@@ -87,19 +89,21 @@ def test_the_stand_in_notices_each_kind_of_fault(lab):
 def test_one_hint_for_a_starved_gpu_with_room(lab, memory, hints):
     """What the stand-in reports as used is 0."""
     probe = partial(_on_the_stand_in, memory=memory)
-    run = lab.run("gpt2", "--from-scratch --max-steps 11 --no-run_validation", probe=probe)
+    run = lab.train("gpt2", "--from-scratch --max-steps 11 --no-run_validation", probe=probe)
     assert run.output.count("hint: ") == hints
 
 
 def _clock(_):
     times = []
     before_each_step(lambda _: times.append(time.perf_counter()))
-    before(Run, "save_due", lambda _: time.sleep(0.05))  # Work outside of the step's own lines.
+    before(
+        Bookkeeper, "save_due", lambda _: time.sleep(0.05)
+    )  # Work outside of the step's own lines.
     return times
 
 
 def test_step_seconds_add_up_to_the_wall_clock(lab):
-    run = lab.run("gpt2", "--max-steps 6", probe=_clock)
+    run = lab.train("gpt2", "--max-steps 6", probe=_clock)
     logged = sum(entry["step_seconds"] for entry in read_log(run.out))
     assert logged >= run.results[0][-1] - run.results[0][0]
 
@@ -114,7 +118,7 @@ def test_a_rank_without_gradients_reduces_on_the_device():
 
 
 def _with_a_gpu(_):
-    patch.setattr("utils.run.settling.select_device", lambda _: stand_in.CARD)
+    patch.setattr("utils.run.settling.choose_device", lambda _: stand_in.CARD)
 
 
 def test_fsdp1_with_offload_refuses_to_accumulate(lab):
@@ -130,6 +134,7 @@ def test_fsdp1_with_offload_refuses_to_accumulate(lab):
 def _whole_weights(script):
     whole, alive = [], []
     gc.disable()
+    cleanup.callback(gc.enable)
     before(
         script,
         "fully_shard",
@@ -145,9 +150,7 @@ def _whole_weights(script):
     ("family", "flags"), [("t5", ""), ("gpt2", "--from-scratch --wrap size --min-params 700")]
 )
 def test_no_whole_weight_outlives_sharding(lab, family, flags):
-    run = lab.run(
-        family, f"--max-steps 1 --no-run_validation {flags}", probe=_whole_weights, fresh=True
-    )
+    run = lab.train(family, f"--max-steps 1 --no-run_validation {flags}", probe=_whole_weights)
     ((made, alive),) = run.results[0]
     assert made > 30 and alive == 0
 
@@ -162,8 +165,8 @@ def _attention_kernels(_):
 
 def test_only_fixed_shapes_may_use_cudnn_s_attention(lab):
     flags = "--max-steps 1 --rouge-examples 1"
-    assert lab.run("t5", flags, probe=_attention_kernels).results[0] == {False}
-    assert lab.run("gpt2", "--max-steps 1", probe=_attention_kernels).results[0] == {True}
+    assert lab.train("t5", flags, probe=_attention_kernels).results[0] == {False}
+    assert lab.train("gpt2", "--max-steps 1", probe=_attention_kernels).results[0] == {True}
 
 
 def _slow_nfs(_):
@@ -178,7 +181,7 @@ def _slow_nfs(_):
 
 
 def test_a_mount_that_caches_a_failed_lookup_for_a_minute_passes(lab):
-    assert "Waiting up to a minute" in lab.run("gpt2", "--max-steps 0", probe=_slow_nfs).output
+    assert "Waiting up to a minute" in lab.train("gpt2", "--max-steps 0", probe=_slow_nfs).output
 
 
 def _join_again(settings, hosts=None):
@@ -189,12 +192,12 @@ def _join_again(settings, hosts=None):
     for name, value in settings.items():
         patch.setenv(name, value)
     patch.setattr(dist, "init_process_group", lambda *_, **__: None)
-    patch.setattr(joining, "_meet", lambda: (None, rank, dist.get_world_size()))
+    patch.setattr(launching, "_meet", lambda: (None, rank, dist.get_world_size()))
     patch.setattr("socket.gethostname", lambda: hosts[rank] if hosts else "one")
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, most))
     try:
-        joining.join()
+        launching.join()
     except SystemExit as stop:
         return stop.code
     finally:
@@ -232,7 +235,7 @@ def _hub(folder, _):
 
 
 def test_one_rank_a_node_asks_the_hub(lab):
-    run = lab.run(
+    run = lab.train(
         "gpt2", "--model some/model --max-steps 0", probe=partial(_hub, lab.folder / "gpt2")
     )
     assert list(map(set, run.results)) == [{(True, "1")}, {(False, "1")}]

@@ -1,5 +1,6 @@
 """The commands that users type: torchrun, copies of the scripts, the smoke run, the wheel."""
 
+import importlib
 import os
 import re
 import shutil
@@ -15,11 +16,22 @@ from utils.run.flags import CausalFlags, SummaryFlags
 import pytest
 
 import harness
-from harness import ROOT, SOURCE, TORCHRUN, command, free_port, losses, succeeds, wait_for
+from harness import (
+    ROOT,
+    SOURCE,
+    TORCHRUN,
+    command,
+    free_port,
+    losses,
+    on_ranks,
+    run_file,
+    succeeds,
+    torchrun,
+    wait_for,
+)
 from test_checkpoints import assert_same_end, at, saved_steps, unbroken
 
 GPT2 = SOURCE / "GPT2_training.py"
-LOCAL = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
 LONG = "--max-steps 24 --global-batch-size 7 --save-every 1"
 
 
@@ -30,7 +42,7 @@ def test_a_copy_of_one_script_and_utils_trains_under_plain_python(lab, tmp_path)
     assert "Warning" not in succeeds(command("python", GPT2.name, *flags, cwd=tmp_path))
     (out,) = (tmp_path / "runs").iterdir()
     assert len(losses(out)) == 2
-    succeeds(command("python", SOURCE / "export_checkpoint.py", at(out, 2), "made", cwd=tmp_path))
+    on_ranks(1, run_file, SOURCE / "export_checkpoint.py", at(out, 2), tmp_path / "made")
     assert (tmp_path / "made" / "model.safetensors").exists()
 
 
@@ -39,10 +51,11 @@ def _workers(launcher):
     return list(map(int, found.stdout.split()))
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_worker_and_workers_save_when_it_ends(lab):
     out = lab.new_path()
     argv = lab.argv("gpt2", f"{LONG} --resume", out, 2)
-    launcher = command(*LOCAL, "--max-restarts=1", GPT2, *argv)
+    launcher = command(*torchrun(2), "--max-restarts=1", GPT2, *argv)
     try:
         wait_for(lambda: len(saved_steps(out)) >= 2)
         os.kill(_workers(launcher)[-1], signal.SIGKILL)
@@ -53,6 +66,31 @@ def test_torchrun_restarts_a_killed_worker_and_workers_save_when_it_ends(lab):
     assert "Resumed from" in output, output
     assert f"torchrun has ended: saved step {len(losses(out))}." in output
     assert_same_end(lab.run("gpt2", f"{LONG} --resume", out=out).out, unbroken(lab, "gpt2", LONG))
+
+
+@pytest.mark.slow
+def test_sigterm_to_torchrun_saves_the_step(lab):
+    out = lab.new_path()
+    launcher = command(*torchrun(2), GPT2, *lab.argv("gpt2", "--max-steps 9999", out, 2))
+    try:
+        wait_for(lambda: (out / "metrics.jsonl").exists())
+    finally:
+        launcher.terminate()
+    output = launcher.communicate(timeout=100)[0]
+    assert saved_steps(out) == [len(losses(out))]
+    assert f"SIGTERM: saved step {len(losses(out))}." in output
+
+
+def _as_two_nodes(_):
+    harness.patch.setenv("LOCAL_RANK", str(int(os.environ["RANK"]) % 2))
+    harness.patch.setenv("LOCAL_WORLD_SIZE", "2")
+
+
+def test_a_hybrid_group_is_one_node(lab):
+    flags = f"--sharding hybrid --device cpu --max-steps 6 --resume {at(unbroken(lab), 4)}"
+    run = lab.train("gpt2", f"{flags} --save-every 0", ranks=4, probe=_as_two_nodes)
+    assert "4 rank(s), hybrid sharding in groups of 2" in run.output
+    assert losses(run.out) == pytest.approx(losses(unbroken(lab))[4:], abs=1e-4)
 
 
 def _two_nodes(ranks, argv, folders):
@@ -71,6 +109,7 @@ def _two_nodes(ranks, argv, folders):
     ]
 
 
+@pytest.mark.slow
 def test_two_nodes_with_hybrid_sharding(lab, tmp_path):
     out = lab.new_path()
     flags = f"--sharding hybrid --device cpu --max-steps 6 --resume {at(unbroken(lab), 2)}"
@@ -95,12 +134,14 @@ def _run_examples(*words, cwd=None, **settings):
     return command(ROOT / "run_examples.sh", *words, env={"PATH": path, **settings}, cwd=cwd)
 
 
+@pytest.mark.slow
 def test_the_smoke_run():
     assert succeeds(_run_examples("smoke")).count("pass  pass  pass") >= 4
     refused = _run_examples("smoke", "--require-gpu", 2, CUDA_VISIBLE_DEVICES="")
     assert "2, but PyTorch sees no GPU" in refused.communicate()[0] and refused.returncode == 1
 
 
+@pytest.mark.slow
 def test_the_gpu_report_on_a_cpu(tmp_path):
     succeeds(_run_examples("gpu-report", "--device", "cpu", "--ranks", 1, cwd=tmp_path))
     report = (tmp_path / "gpu-report.md").read_text()
@@ -109,6 +150,38 @@ def test_the_gpu_report_on_a_cpu(tmp_path):
     assert report.count("gradient norm within") == 3 and "smoke: bf16 | pass" in report
 
 
+def _main_of(module, *arguments):
+    harness.patch.syspath_prepend(ROOT / "tools")
+    module, function = module.split(":")
+    return getattr(importlib.import_module(module), function)(*arguments)
+
+
+def _on_lasting_ranks(cases, ranks, limit):
+    """In the place of `run_cases`, which starts torchrun."""
+    return {name: on_ranks(ranks, _main_of, x, *rest)[0] for name, (x, rest) in cases.items()}
+
+
+def test_the_smoke_run_s_checks_pass_and_can_fail(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    import smoke
+
+    monkeypatch.setattr(smoke, "run_cases", _on_lasting_ranks)
+    monkeypatch.setattr(smoke.launcher, "SCRIPTS", {"gpt2": "GPT2_training.py"})
+    checks = smoke.run_smoke({"no learning": "--lr 0 --max-steps 1"}, ranks=1)["gpt2"]
+    assert [name for name in checks if not checks[name]] == ["no learning"] and len(checks) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("table", ["compare", "options"])
+def test_the_benchmark_prints_its_table(lab, table):
+    words = [table, lab.train_data, "--families", "t5", "--rounds", 1, "--model", lab.folder / "t5"]
+    words += ["--options", "--sharding grad-op"] if table == "options" else []
+    output = succeeds(command("python", ROOT / "benchmarks" / "benchmark.py", *words))
+    rows = re.findall(r"^\| .* \| \d+\.\d\d \|$", output, re.MULTILINE)
+    assert len(rows) == {"compare": 3, "options": 2}[table]
+
+
+@pytest.mark.slow
 def test_cases_go_on_after_one_fails(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "tools")
     from cases import run_cases
@@ -118,6 +191,7 @@ def test_cases_go_on_after_one_fails(monkeypatch, capsys):
     assert "bad failed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_demo_ends_with_its_table_or_fails(lab, tmp_path):
     flags = ["bert", "--model", lab.folder / "bert", "--lr", 0.01, "--output-dir", tmp_path]
     name, before, after, *_ = succeeds(_run_examples(*flags)).splitlines()[-1].split()
@@ -127,6 +201,7 @@ def test_the_demo_ends_with_its_table_or_fails(lab, tmp_path):
     assert "FAILED" in refused.communicate()[0].splitlines()[-1] and refused.returncode == 1
 
 
+@pytest.mark.slow
 def test_the_demo_s_own_folder_keeps_no_checkpoints(lab, tmp_path):
     flags = ["gpt2", "--model", lab.folder / "gpt2", "--max-steps", 1, "--nproc-per-node", 1]
     output = succeeds(_run_examples(*flags, "--train-data", lab.train_data, cwd=tmp_path))

@@ -10,7 +10,9 @@ import torch.distributed as dist
 import transformers
 
 import minimal
-from harness import SOURCE, TORCHRUN, attempt_on_ranks, before, command, patch, succeeds
+from harness import SOURCE, attempt_on_ranks, before, command, patch, succeeds, torchrun
+from test_folder import _edited_copy
+from test_tuning import _model
 
 
 def _losses(output):
@@ -31,6 +33,12 @@ def _main(argv):
         lambda *_, **__: calls.append("run"),
     )
     before(minimal, "fully_shard", lambda *_, **__: calls.append("shard"))
+    clip = torch.nn.utils.clip_grad_norm_
+
+    def clip_and_print(*arguments, **options):
+        print(f"norm {clip(*arguments, **options).full_tensor():.6f}")
+
+    patch.setattr(torch.nn.utils, "clip_grad_norm_", clip_and_print)
     minimal.main()
     return calls
 
@@ -52,32 +60,40 @@ def _run(ranks, *flags):
 
 @cache
 def _plain(lab):
+    """The losses, the gradient norms before clipping, and the trained model."""
     model = transformers.AutoModelForCausalLM.from_pretrained(lab.folder / "gpt2")
     ids = transformers.AutoTokenizer.from_pretrained(lab.folder / "gpt2")(_text(lab).read_text())
-    optimizer, found = torch.optim.AdamW(model.parameters(), lr=0.01), {}
+    optimizer, found, norms = torch.optim.AdamW(model.parameters(), lr=0.01), {}, []
     for step in range(1, 5):
         torch.manual_seed(step)
         starts = torch.randint(len(ids.input_ids) - 32, (8,))
         rows = torch.tensor([ids.input_ids[start : start + 33] for start in starts])
         (loss := model(rows, labels=rows).loss).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
         optimizer.step()
         optimizer.zero_grad()
         found[step] = loss.item()
-    return found
+    return found, norms, model
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 8])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, pytest.param(8, marks=pytest.mark.slow)])
 def test_any_number_of_ranks_equals_a_plain_process(lab, ranks):
-    run = _run(ranks, lab, 4, lab.new_path())
-    assert _losses(run.output) == pytest.approx(_plain(lab), abs=2e-5)
+    run = _run(ranks, lab, 4, out := lab.new_path())
+    losses, norms, model = _plain(lab)
+    assert _losses(run.output) == pytest.approx(losses, abs=2e-5)
+    # Clipping and Adam would both hide gradients of the wrong scale.
+    ours = [float(norm) for norm in re.findall(r"^norm (\S+)", run.logs[0], re.MULTILINE)]
+    assert ours == pytest.approx(norms, rel=1e-4)
+    exported = transformers.AutoModelForCausalLM.from_pretrained(out / "model")
+    ids = transformers.AutoTokenizer.from_pretrained(out / "model")("a b", return_tensors="pt")
+    torch.testing.assert_close(exported(**ids).logits, model(**ids).logits, atol=1e-4, rtol=0)
     assert run.results[0].count("shard") == 3 + 1
     assert run.results[0].count("run") == 4 * 3 * 2  # Steps, blocks, and each recomputed.
 
 
 def test_a_resume_is_exact_with_dropout_and_skips_half_a_save(lab):
     whole, out = _run(2, lab, 4, lab.new_path(), "gpt2-dropout"), lab.new_path()
-    assert _losses(whole.output)[1] != pytest.approx(_plain(lab)[1], abs=1e-5)
+    assert _losses(whole.output)[1] != pytest.approx(_plain(lab)[0][1], abs=1e-5)
     first = _run(2, lab, 2, out, "gpt2-dropout")
     (out / "step-3").mkdir()
     second = _run(2, lab, 4, out, "gpt2-dropout")
@@ -85,16 +101,21 @@ def test_a_resume_is_exact_with_dropout_and_skips_half_a_save(lab):
     assert _losses(first.output + second.output) == _losses(whole.output)
 
 
-def test_it_runs_alone_under_torchrun_and_resumes_on_other_ranks(lab, tmp_path):
+def test_a_weight_without_a_gradient_resumes_on_other_ranks(lab):
+    model, out = _edited_copy(lab, "gpt2", "config.json", add_cross_attention=True), lab.new_path()
+    _run(3, lab, 2, out, model)
+    resumed = _losses(_run(2, lab, 4, out, model).output)
+    assert resumed == pytest.approx({n: _plain(lab)[0][n] for n in (3, 4)}, abs=2e-5)
+
+
+def test_a_model_that_marks_no_layers_gets_a_message(lab):
+    flags = _flags(lab, 1, lab.new_path(), _model(lab, "gpt_neox_japanese"))
+    assert all("marks no layers" in code for code in attempt_on_ranks(2, _main, flags).codes)
+
+
+@pytest.mark.slow
+def test_it_runs_alone_under_torchrun(lab, tmp_path):
     shutil.copy(SOURCE / "minimal.py", tmp_path)
-    _run(3, lab, 2, tmp_path / "out")
-    words = [
-        *TORCHRUN,
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc_per_node=2",
-        "minimal.py",
-    ]
-    env = {"CUDA_VISIBLE_DEVICES": ""}
-    output = succeeds(command(*words, *_flags(lab, 4, "out"), cwd=tmp_path, env=env))
-    assert _losses(output) == pytest.approx({n: _plain(lab)[n] for n in (3, 4)}, abs=2e-5)
+    words = [*torchrun(2), "minimal.py", *_flags(lab, 4, "out")]
+    output = succeeds(command(*words, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}))
+    assert _losses(output) == pytest.approx(_plain(lab)[0], abs=2e-5)

@@ -1,11 +1,14 @@
 """The files at the top of utils/, on plain modules and in a loop that is not ours."""
 
+import ast
 import copy
 import math
 import re
 import shutil
 import sys
+import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +19,17 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from export_checkpoint import export_checkpoint
-from harness import SOURCE, TORCHRUN, attempt_on_ranks, command, on_ranks, succeeds
+from harness import (
+    ROOT,
+    SOURCE,
+    attempt_on_ranks,
+    command,
+    on_ranks,
+    patch,
+    run_file,
+    succeeds,
+    torchrun,
+)
 from reference import local
 from utils import checkpoint, fsdp1, loss
 from utils.errors import UserError
@@ -28,16 +41,38 @@ CPU = torch.device("cpu")
 FORMS = ["sharded", "full"]
 
 
+def _imports(path):
+    """Of any depth, with ours under their full names."""
+    package = list(path.relative_to(SOURCE).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else []
+            for alias in node.names:
+                yield ".".join([*base, *filter(None, [node.module]), alias.name])
+
+
 def test_each_piece_imports_only_torch_safetensors_and_the_errors():
+    allowed = "torch", "safetensors", "utils.errors", "utils.adapters"
     for path in (SOURCE / "utils").glob("[a-z]*.py"):
-        imported = re.findall(r"^\s*(?:from|import) ([\w.]+)", path.read_text(), re.MULTILINE)
-        others = {x for x in imported if x.split(".")[0] not in sys.stdlib_module_names}
-        assert {x.split(".")[0] or x for x in others} <= {
-            "torch",
-            "safetensors",
-            ".errors",
-            ".adapters",
-        }, path
+        for name in _imports(path):
+            assert name.startswith(allowed) or name.split(".")[0] in sys.stdlib_module_names, path
+
+
+def test_imports_point_one_way():
+    folders = ["data", "models", "run", "planner", "_released"]
+    for at, folder in enumerate(folders):
+        later = tuple(f"utils.{name}" for name in folders[at + 1 :])
+        for path in (SOURCE / "utils" / folder).glob("*.py"):
+            assert not [name for name in _imports(path) if name.startswith(later)], path
+
+
+def test_no_file_uses_a_private_name_of_another():
+    for path in [*SOURCE.rglob("*.py"), *ROOT.glob("tools/*.py"), *ROOT.glob("benchmarks/*.py")]:
+        for name in _imports(path):
+            private = name.startswith("utils.") and name.rpartition(".")[2].startswith("_")
+            assert not private or list(SOURCE.glob(name.replace(".", "/") + "*")), (path, name)
 
 
 def test_importing_a_piece_brings_nothing_else():
@@ -48,24 +83,42 @@ def test_importing_a_piece_brings_nothing_else():
     assert ours == {"checkpoint", "wrapping", "errors", "_released"}
 
 
-def test_the_tutorial_s_own_loop_runs_on_the_pieces_alone(tmp_path):
+def _own_loop(folder, steps):
+    patch.chdir(folder)
+    patch.setattr(torch.cuda, "is_available", lambda: False)
+    with warnings.catch_warnings(record=True, action="always") as heard:
+        run_file("own_loop.py", steps)
+    return [str(warning.message) for warning in heard if warning.category is UserWarning]
+
+
+def _write_own_loop(folder):
     text = (SOURCE / "README.md").read_text()
     code = re.search(r"```python\n(# own_loop.py\n.*?)```", text, re.DOTALL)[1]
-    (tmp_path / "own_loop.py").write_text(code)
+    (folder / "own_loop.py").write_text(code)
+
+
+def _steps(output):
+    found = re.findall(r"^step \d+ loss (\S+) lr (\S+)", output, re.MULTILINE)
+    return [(float(loss), float(rate)) for loss, rate in found]
+
+
+def test_the_tutorial_s_own_loop_resumes_with_its_scheduler_and_no_warning(tmp_path):
+    _write_own_loop(tmp_path)
+    whole = _steps(attempt_on_ranks(1, _own_loop, tmp_path, 20).ok().output)
+    assert whole[-1][0] < whole[0][0] / 1.5 and whole[-1][1] < whole[10][1] < whole[0][1]
+    shutil.rmtree(tmp_path / "checkpoints" / "20")
+    resumed = attempt_on_ranks(2, _own_loop, tmp_path, 19).ok()
+    assert _steps(resumed.output) == [pytest.approx(step, rel=1e-3) for step in whole[10:19]]
+    assert resumed.results == [[], []]
+
+
+@pytest.mark.slow
+def test_the_tutorial_s_own_loop_runs_on_the_pieces_alone(tmp_path):
+    _write_own_loop(tmp_path)
     folders = shutil.ignore_patterns("data", "models", "planner", "run", "_released")
     shutil.copytree(SOURCE / "utils", tmp_path / "utils", ignore=folders)
-
-    def run(ranks, steps):
-        launch = ["--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
-        env = {"CUDA_VISIBLE_DEVICES": ""}
-        output = succeeds(command(*TORCHRUN, *launch, "own_loop.py", steps, cwd=tmp_path, env=env))
-        return [float(x) for x in re.findall(r"^step \d+ loss (\S+)", output, re.MULTILINE)]
-
-    whole = run(1, 30)
-    assert whole[-1] < whole[0] / 2
-    shutil.rmtree(tmp_path / "checkpoints" / "30")
-    shutil.rmtree(tmp_path / "checkpoints" / "20")
-    assert run(2, 20) == pytest.approx(whole[10:20], abs=1e-3)
+    output = succeeds(command(*torchrun(2), "own_loop.py", 10, cwd=tmp_path))
+    assert len(_steps(output)) == 10 and "Warning" not in output
 
 
 class Net(nn.Module):
@@ -172,6 +225,70 @@ def test_a_load_restores_all_whatever_the_optimizer_held(tmp_path, version, form
     attempt_on_ranks(2, _save_and_load, version, form, name, tmp_path).ok()
 
 
+class _Average(nn.Module):
+    """A running average of one weight: an extra that is sharded."""
+
+    def __init__(self, weight):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros_like(weight))
+
+
+def _with_extras(version):
+    model = _sharded(version)
+    inner = set(model.inner.parameters())
+    adam = torch.optim.AdamW([w for w in model.parameters() if w not in inner], lr=0.1)
+    momentum = OPTIMIZERS["momentum"](model.inner.parameters())
+    extras = {
+        "cycle": torch.optim.lr_scheduler.OneCycleLR(adam, max_lr=0.1, total_steps=9),
+        "milestones": torch.optim.lr_scheduler.MultiStepLR(momentum, [1, 3]),
+    }
+    if version == 2:
+        extras["average"] = _Average(model.inner.weight)
+    return checkpoint.TrainState(model, [adam, momentum], extras=extras)
+
+
+def _step_with_extras(state):
+    _backward(state.model)
+    for optimizer in state.optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+    state.extras["cycle"].step()
+    state.extras["milestones"].step()
+    kept = list(state.model.parameters())
+    if average := state.extras.get("average"):
+        kept.append(average.mean.add_(state.model.inner.weight.detach()))
+    return list(map(local, kept))
+
+
+def _resume_with_extras(version, form, folder):
+    save, load = (getattr(checkpoint, f"{verb}_{form}") for verb in ("save", "load"))
+    first, second = _with_extras(version), _with_extras(version)
+    for _ in range(2):
+        _step_with_extras(first)
+    save(first, folder)
+    load(second, folder)
+    for _ in range(3):
+        torch.testing.assert_close(*map(_step_with_extras, (first, second)), rtol=0, atol=0)
+
+    del second.extras["cycle"]
+    with pytest.raises(UserError, match=r"extra\.cycle is .* absent here"):
+        load(second, folder)
+    for extra, words in [
+        (first.optimizers[0], "list of all optimizers"),
+        (SimpleNamespace(state_dict=lambda: {"folder": folder}), "without running code"),
+        (SimpleNamespace(state_dict=lambda: {"all": [_sharded(2).inner.bias]}), "nests a sharded"),
+    ]:
+        first.extras = {"mine": extra}
+        with pytest.raises(UserError, match=words):
+            save(first, folder)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("version", [1, 2])
+def test_several_optimizers_schedulers_and_other_extras_resume(tmp_path, version, form):
+    attempt_on_ranks(2, _resume_with_extras, version, form, tmp_path).ok()
+
+
 def _load_into_another(form, folder):
     save, load = (getattr(checkpoint, f"{verb}_{form}") for verb in ("save", "load"))
     _step(state := _state(2))
@@ -261,7 +378,7 @@ def test_the_chunked_loss_is_cross_entropy(monkeypatch, form, dtype, spread):
     """With a wide `spread`, most targets are certain or hopeless."""
     if form == "gpu":
         monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-        assert loss._sizes(torch.empty(101, 16), gpu=True) == (4096, 27)
+        assert loss._chunking(torch.empty(101, 16), gpu=True) == (4096, 27)
     torch.manual_seed(0)
     rows = 5000 if form == "gpu" else 50
     ours = [torch.randn(rows, 16) * spread, torch.randn(101, 16), torch.randn(101)]

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from harness import ROOT, SOURCE, before_each_step, on_ranks, patch
+from harness import ROOT, before, before_each_step, on_ranks, patch
+from utils.planner import advice
 
 
 def _planned_peak(scratch, number):
@@ -130,7 +131,23 @@ def test_running_out_of_memory_ends_with_one_message_of_advice(lab):
     assert int(re.search(r"  --batch-size (\d+)", run.output)[1]) < 6
 
 
-def test_no_training_step_imports_the_planner():
-    for path in [*SOURCE.glob("*.py"), *SOURCE.glob("utils/**/*.py")]:
-        if "planner" not in path.parts:
-            assert not re.search(r"^(from|import) .*planner", path.read_text(), re.MULTILINE)
+def _traces(_):
+    calls = []
+    before(advice, "trace", lambda *_, **__: calls.append(1))
+    return calls
+
+
+def test_only_a_dry_run_traces(lab):
+    assert lab.train("gpt2", "--max-steps 1", ranks=1, probe=_traces).results == [[]]
+    assert lab.train("gpt2", "--dry-run", ranks=1, probe=_traces).results == [[1]]
+
+
+def _only_the_root(script):
+    patch.setattr(script, "select_units", lambda *_, **__: [])
+
+
+def test_the_plan_is_of_the_script_s_own_units(lab):
+    flags = f"--model {_config(lab)} --device cuda --dry-run 8"
+    own = lab.run("t5", flags, ranks=1, probe=_only_the_root).output
+    root, blocks = (lab.run("t5", f"{flags} --wrap {x}", ranks=1).output for x in ("root", "block"))
+    assert own == root and own.splitlines()[-1] != blocks.splitlines()[-1]

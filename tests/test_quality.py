@@ -39,7 +39,7 @@ def test_rouge_scores_what_a_plain_process_generates(lab, ranks, layout):
     folder = _summarizer(lab)
     rows = [{"text": text, "summary": "a steps"} for text, _ in PAIRS * 2]
     flags = f"--model {folder} --val-data {lab.write(rows)} --eval-only --rouge-examples 5"
-    run = lab.run("t5", f"{flags} --test-batch-size 1 {layout}", ranks)
+    run = lab.train("t5", f"{flags} --test-batch-size 1 {layout}", ranks)
 
     model, tokenizer = (
         AUTO["t5"].from_pretrained(folder),
@@ -62,20 +62,20 @@ def test_rouge_scores_what_a_plain_process_generates(lab, ranks, layout):
 
 def _generate_between_steps(script):
     batches, made = script.Batches, []
-    patch.setattr(script, "Batches", lambda *x: made.append(batches(*x)) or made[-1])
+    patch.setattr(script, "Batches", lambda *x, **y: made.append(batches(*x, **y)) or made[-1])
     before_each_step(lambda state: state.step and generate(state.model, made[1], 3))
 
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_training_goes_on_after_generation(lab, version):
     flags = f"--max-steps 3 --fsdp-version {version}"
-    runs = [lab.run("t5", flags, probe=probe) for probe in (None, _generate_between_steps)]
+    runs = [lab.train("t5", flags, probe=probe) for probe in (None, _generate_between_steps)]
     assert len({tuple(entry["loss"] for entry in read_log(run.out)) for run in runs}) == 1
 
 
 @pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
 def test_perplexity_is_that_of_consecutive_blocks(lab, ranks, layout):
-    out = lab.run("gpt2", f"--eval-only {layout}", ranks).out
+    out = lab.train("gpt2", f"--eval-only {layout}", ranks).out
     tokenizer = transformers.AutoTokenizer.from_pretrained(lab.folder / "gpt2")
     text = "".join(row["text"] + tokenizer.eos_token for row in lab.validation_rows)
     blocks = tokenizer(text, return_tensors="pt").input_ids.split(32, dim=1)
@@ -132,11 +132,11 @@ def test_beams_all_rows_and_the_best_of_several_references(lab):
     assert wanted != [made(text, 1) for text in texts]
     rows = [{"text": ""}, *({"text": x, "summary": ["first", "zz"]} for x in texts)]
     flags = f"--model {folder} --val-data {lab.write(rows)} --eval-only"
-    run = lab.run("t5", f"{flags} --num-beams 4 --rouge-examples all --summary-list references")
+    run = lab.train("t5", f"{flags} --num-beams 4 --rouge-examples all --summary-list references")
     lines = [json.loads(line) for line in (run.out / "predictions.jsonl").open()]
     assert [(x["row"], x["prediction"]) for x in lines] == list(enumerate(wanted, 2))
     assert (lines[0]["reference"], lines[0]["references"]) == ("first", ["first", "zz"])
     assert read_log(run.out, "eval")[0]["rouge_examples"] == 9
     assert rouge([(["first", "a b"], "a b")])["rouge2"] == 100
-    run = lab.run("t5", f"{flags} --rouge-examples 1", ranks=1)
+    run = lab.train("t5", f"{flags} --rouge-examples 1", ranks=1)
     assert "--summary-list references" in run.output and "reference:  first zz" in run.output

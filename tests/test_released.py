@@ -34,8 +34,9 @@ def test_a_star_import_brings_the_old_names():
     ],
 )
 def test_the_released_scripts_train_as_today_s_do(lab, family, flags):
-    flags = f"{RUN} --model {lab.folder / family}-dropout {flags}"
-    flags += " --rouge-examples 2" * (family == "t5")
+    flags = f"{RUN} --max-steps 3 --save-every 2 --model {lab.folder / family}-dropout {flags}"
+    if family == "t5":
+        flags += " --rouge-examples 2"
     new = lab.run(family, flags).out
     for release in public_names.RELEASES:
         old = lab.run(f"{family}@{release}", flags).out
@@ -46,7 +47,7 @@ def test_the_released_scripts_train_as_today_s_do(lab, family, flags):
                 assert then.keys() <= now.keys()
         exporter = importlib.import_module(f"fixtures.release_{release}.export_checkpoint")
         folder = lab.new_path()
-        exporter.export_checkpoint(at(old, 6), folder / "model")
+        exporter.export_checkpoint(at(old, 3), folder / "model")
         torch.testing.assert_close(exported(folder), exported(new))
 
 

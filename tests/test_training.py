@@ -8,7 +8,7 @@ import sys
 from argparse import Namespace
 from dataclasses import FrozenInstanceError
 
-from utils.run import Flags, cpu, read_flags
+from utils.run import Flags, cpu, parse_command, settle_flags_on_all_ranks
 
 import numpy as np
 import pytest
@@ -22,13 +22,13 @@ from utils.steps import train_step
 import BERT_training
 import GPT2_training
 import T5_training
-from harness import Ranks, before, losses, on_ranks, patch, read_log
+from harness import Ranks, before, losses, no_saves, on_ranks, patch, read_log
 from reference import AUTO, joined, local, stock_loss, watch
 from utils import ranks
 from utils.checkpoint import TrainState
 from utils.data import progress
 from utils.data.batching import IGNORE, Batches, collate
-from utils.models import kernels
+from utils.models import _cpu_kernels, kernels
 
 CPU = torch.device("cpu")
 STEP_ARGS = Namespace(
@@ -116,7 +116,9 @@ def test_the_end_token_is_a_target_though_it_equals_the_padding():
 
 def test_the_sliced_projection_is_a_linear_layer():
     operands = torch.randn(3, 5), torch.randn(5000, 5), torch.randn(5000)
-    torch.testing.assert_close(cpu._sliced_linear(*operands), torch.nn.functional.linear(*operands))
+    torch.testing.assert_close(
+        _cpu_kernels.sliced_linear(*operands), torch.nn.functional.linear(*operands)
+    )
 
 
 class _Operations(TorchDispatchMode):
@@ -142,7 +144,7 @@ def test_a_micro_batch_reads_no_value_back_and_never_holds_all_logits(lab, famil
 
 
 def test_cpu_attention_with_dropout_equals_the_stock_one(lab, family, monkeypatch):
-    monkeypatch.setattr(cpu, "_dropout", lambda values, rate: values)
+    monkeypatch.setattr(_cpu_kernels, "dropout", lambda values, rate: values)
     model, loss = _open(lab, f"{family}-dropout")
     cpu.tune_kernels(model, CPU)
     batch = collate([_example(family, 9), _example(family, 20)], [0, 1], CPU, 64)
@@ -156,7 +158,7 @@ def test_cpu_attention_with_dropout_equals_the_stock_one(lab, family, monkeypatc
 
 def test_cpu_dropout_has_the_right_rate_and_mean():
     torch.manual_seed(0)
-    values = cpu._dropout(torch.ones(250_001, 4), 0.1)
+    values = _cpu_kernels.dropout(torch.ones(250_001, 4), 0.1)
     assert (values == 0).float().mean(0).tolist() == pytest.approx([0.1] * 4, abs=0.003)
     assert values.mean().item() == pytest.approx(1, abs=0.002)
     assert torch.corrcoef(values.T).triu(1).abs().max() < 0.01
@@ -165,8 +167,8 @@ def test_cpu_dropout_has_the_right_rate_and_mean():
 @pytest.mark.parametrize("more", ["--eval-first", "--fsdp-version 1"])
 def test_dropout_is_on_in_training_and_off_in_evaluation(lab, family, more):
     names = [family, f"{family}-dropout"]
-    flags = f"--lr 0 --max-steps 2 --eval-every 1 {more}"
-    without, with_ = (lab.run(family, f"{flags} --model {lab.folder / name}").out for name in names)
+    flags = f"--lr 0 --max-steps 2 --eval-every 1 {more} --model {lab.folder}"
+    without, with_ = (lab.train(family, f"{flags}/{name}", probe=no_saves).out for name in names)
     assert all(a != b for a, b in zip(losses(without), losses(with_), strict=True))
     assert read_log(without, "eval") == read_log(with_, "eval")
     assert [entry["step"] for entry in read_log(with_, "eval")] == [0] * ("eval" in more) + [1, 2]
@@ -224,7 +226,7 @@ def test_epochs_cover_each_row_once_in_a_new_order_with_new_draws():
     ],
 )
 def test_schedules_and_limits(lab, flags, factors):
-    log = read_log(lab.run("t5", f"{flags} --lr 0.01 --global-batch-size 10", ranks=1).out)
+    log = read_log(lab.train("t5", f"{flags} --lr 0.01 --global-batch-size 10", ranks=1).out)
     assert [entry["lr"] for entry in log] == pytest.approx([0.01 * x for x in factors])
 
 
@@ -236,12 +238,15 @@ def _forward_sizes(script):
 
 def test_batch_sizes_bound_each_forward_call(lab):
     flags = "--max-steps 1 --batch-size 2 --global-batch-size 7 --test-batch-size 1"
-    assert lab.run("t5", flags, probe=_forward_sizes).results == [[2, 2, 1, 1, 1], [2, 1, 1, 1, 0]]
+    assert lab.train("t5", flags, probe=_forward_sizes).results == [
+        [2, 2, 1, 1, 1],
+        [2, 1, 1, 1, 0],
+    ]
 
 
 def test_t5_flags_shape_the_examples(lab):
     flags = "--max-steps 1 --prefix Q: --max-length 9 --max-target-length 4"
-    run = lab.run("t5", flags, ranks=1, probe=watch)
+    run = lab.train("t5", flags, ranks=1, probe=watch)
     tokenizer = transformers.AutoTokenizer.from_pretrained(lab.folder / "t5")
     for example in run.results[0][0]["examples"]:
         assert tokenizer.decode(example["input_ids"]).startswith("Q:")
@@ -266,13 +271,13 @@ def test_what_a_run_writes(lab, family):
         for folder in (lab.folder / family, run.out / "model")
     )
     assert was == after
-    live = lab.run(family, "--max-steps 4 --lr-schedule constant", probe=watch).results
+    live = lab.train(family, "--max-steps 4 --lr-schedule constant", probe=watch).results
     exported = {name: local(weight) for name, weight in model.named_parameters()}
     torch.testing.assert_close(exported, joined(live, 3, "weights"), rtol=0, atol=0)
 
 
 def test_the_switches_for_validation_and_memory(lab):
-    out = lab.run("gpt2", "--max-steps 1 --no-run_validation --no-track_memory", ranks=1).out
+    out = lab.train("gpt2", "--max-steps 1 --no-run_validation --no-track_memory", ranks=1).out
     assert read_log(out, "eval") == []
     assert "peak_memory_bytes" not in read_log(out)[0]
 
@@ -287,14 +292,14 @@ def test_an_ascii_terminal_does_not_stop_a_run():
 
 
 def test_the_seed_decides_the_run(lab):
-    runs = [losses(lab.run("bert", f"--max-steps 2 --seed {n}", ranks=1).out) for n in (5, 5, 6)]
+    runs = [losses(lab.train("bert", f"--max-steps 2 --seed {n}", ranks=1).out) for n in (5, 5, 6)]
     assert runs[0] == runs[1] != runs[2]
 
 
 def test_profile_and_tensorboard(lab):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    out = lab.run("gpt2", "--max-steps 5 --profile --tensorboard").out
+    out = lab.train("gpt2", "--max-steps 5 --profile --tensorboard").out
     trace = (out / "trace.json").read_text()
     assert "FSDP::all_gather" in trace
     assert "aten::gelu" in trace and "aten::tanh" not in trace  # The fused GELU is really used.
@@ -320,10 +325,10 @@ def test_our_attention_is_right_with_left_padding_and_with_a_cache(lab, dropout)
 
 
 def test_a_log_gets_plain_lines_of_progress(lab):
-    output = lab.run("gpt2", "--max-steps 3", probe=_a_line_each_step).output
+    output = lab.train("gpt2", "--max-steps 3", probe=_a_line_each_step).output
     assert re.findall(r"^step (\d)/3 \[.*loss \d", output, re.MULTILINE) == ["1", "2", "3"]
     assert "\r" not in output
-    output = lab.run("gpt2", "--max-steps 3").output
+    output = lab.train("gpt2", "--max-steps 3").output
     assert re.findall(r"^step (\d)/3", output, re.MULTILINE) == ["3"]
 
 
@@ -332,7 +337,7 @@ def _a_line_each_step(_):
 
 
 def _flags_of_a_run():
-    args = read_flags(Flags, ["--model", "."], None)
+    args = settle_flags_on_all_ranks(parse_command(Flags, ["--model", "."], None))
     with pytest.raises(FrozenInstanceError):
         args.seed = 2
     return args.max_length, args.global_batch_size, args.grad_norm_type

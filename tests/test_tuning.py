@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import cache
 
 from utils.run.summaries import rouge
 
@@ -54,15 +55,15 @@ def _model(lab, family, tokenizer="gpt2", auto="gpt2", dtype=torch.float32, **se
 
 
 def test_the_plan_says_whose_kernels_run_and_unknown_work_has_no_flops(lab):
-    assert "attention: ours; loss: ours" in lab.run("gpt2", "--dry-run 2", ranks=1).output
-    run = lab.run("gpt2", f"--model {_model(lab, 'granite')} --max-steps 1")
+    assert "attention: ours; loss: ours" in lab.train("gpt2", "--dry-run 2", ranks=1).output
+    run = lab.train("gpt2", f"--model {_model(lab, 'granite')} --max-steps 1")
     assert "attention: the model's own; loss: from the model's own logits" in run.output
     assert "flops" not in read_log(run.out)[0]
 
 
 def test_constants_of_a_bf16_file_are_made_in_fp32(lab):
     folder = _model(lab, "gemma", dtype=torch.bfloat16, head_dim=8, initializer_range=0.5)
-    run = lab.run("gpt2", f"--model {folder} --max-steps 1 --global-batch-size 4", 1, probe=watch)
+    run = lab.train("gpt2", f"--model {folder} --max-steps 1 --global-batch-size 4", 1, probe=watch)
     model = AUTO["gpt2"].from_pretrained(folder, dtype=torch.float32)
     rows = [torch.tensor(x["input_ids"]).long()[None] for x in run.results[0][0]["examples"]]
     wanted = model(torch.cat(rows), labels=torch.cat(rows)).loss.item()
@@ -83,30 +84,33 @@ def test_a_switch_that_changes_the_task_is_named(lab, family, settings, words):
     lab.attempt(family, f"--model {folder}").refused(words)
 
 
+@cache
+def _usual_losses(lab, family):
+    return losses(lab.train(family, f"{RUN} --save-every 0").out)
+
+
 def test_harmless_switches_change_nothing(lab, family):
     settings = dict.fromkeys(
         ["output_attentions", "output_hidden_states", "gradient_checkpointing"], True
     )
     folder = _edited_copy(lab, family, "config.json", return_dict=False, layerdrop=0.5, **settings)
-    run = lab.run(family, f"{RUN} --save-every 0 --model {folder}")
-    assert (
-        losses(run.out) == losses(unbroken(lab, family)) and "layerdrop is set to 0" in run.output
-    )
+    run = lab.train(family, f"{RUN} --save-every 0 --model {folder}")
+    assert losses(run.out) == _usual_losses(lab, family) and "layerdrop is set to 0" in run.output
 
 
 def test_roberta_s_true_limit(lab):
     folder = _model(lab, "roberta", "bert", "bert", max_position_embeddings=34)
     lab.attempt("bert", f"--model {folder} --max-length 34").refused("the 32 positions")
-    lab.run("bert", f"--model {folder} --max-length 32 --max-steps 1")
+    lab.train("bert", f"--model {folder} --max-length 32 --max-steps 1")
 
 
 def test_missing_special_tokens_get_a_default_or_a_name(lab):
     flags = f"{RUN} --save-every 0 --rouge-examples 1"
     folder = _edited_copy(lab, "t5", "config.json", decoder_start_token_id=None)
     os.remove(folder / "generation_config.json")
-    assert losses(lab.run("t5", f"{flags} --model {folder}").out) == losses(unbroken(lab, "t5"))
+    assert losses(lab.train("t5", f"{flags} --model {folder}").out) == _usual_losses(lab, "t5")
     folder = _edited_copy(lab, "gpt2", "tokenizer_config.json", eos_token=None)
-    assert losses(lab.run("gpt2", f"{RUN} --save-every 0 --model {folder}").out) == losses(
+    assert losses(lab.train("gpt2", f"{RUN} --save-every 0 --model {folder}").out) == losses(
         unbroken(lab)
     )
     folder = _edited_copy(lab, "bert", "tokenizer_config.json", mask_token=None)
@@ -122,7 +126,7 @@ def test_a_special_token_beyond_the_model_matters_only_if_the_text_holds_it(lab)
     vocabulary = {word: number for number, word in enumerate(words)}
     transformers.RobertaTokenizer(vocabulary, [], **specials).save_pretrained(folder)
     flags = f"--model {folder} --max-steps 1"
-    assert len(losses(lab.run("t5", flags).out)) == 1
+    assert len(losses(lab.train("t5", flags).out)) == 1
     for row in [{"text": "a <mask>", "summary": "b"}, {"text": "a", "summary": "b <mask>"}]:
         lab.attempt("t5", f"{flags} --train-data {lab.write([row] * 4)}").refused("'<mask>'")
 
@@ -149,7 +153,7 @@ def test_tokenizers_without_a_rust_file(lab):
     )
     for folder in (byte, piece):
         flags = f"--model {folder} --from-scratch --max-steps 1 --rouge-examples 1"
-        assert len(losses(lab.run("t5", flags, ranks=1).out)) == 1
+        assert len(losses(lab.train("t5", flags, ranks=1).out)) == 1
 
 
 def _tokenizer_copy(lab, template=None, bos=False):
@@ -239,7 +243,7 @@ LORA = "--lora-rank 2 --lr 0.02"
 
 
 def _validation_loss(lab, family, folder):
-    return read_log(lab.run(family, f"--eval-only --model {folder}", ranks=1).out, "eval")[0][
+    return read_log(lab.train(family, f"--eval-only --model {folder}", ranks=1).out, "eval")[0][
         "loss"
     ]
 
@@ -253,10 +257,10 @@ def _validation_loss(lab, family, folder):
     ],
 )
 def test_lora_saves_little_resumes_anywhere_and_exports_what_it_scored(lab, family, flags):
-    whole = unbroken(lab, family, f"{LORA} {flags}")
+    whole = unbroken(lab, family, f"{LORA} {flags} --save-every 3")
     assert all(".lora_" in name for name in checkpoint.read_weights(at(whole, 6)))
     out = lab.new_path()
-    _resume(at(whole, 3), f"--output-dir {out}", family, ranks=3).ok()
+    _resume(at(whole, 3), f"--output-dir {out}", family, ranks=3, keeps=False).ok()
     assert losses(out) == pytest.approx(losses(whole)[3:], abs=1e-4)
 
     reported = read_log(whole, "eval")[0]["loss"]
@@ -292,7 +296,7 @@ def test_lora_s_steps_are_peft_s_own(lab):
 
 
 def test_a_lora_checkpoint_needs_its_own_base_and_settings(lab):
-    whole = unbroken(lab, "gpt2", f"{LORA} --activation-checkpointing")
+    whole = unbroken(lab, "gpt2", f"{LORA} --activation-checkpointing --save-every 3")
     for flags in ("--lora-alpha 9", f"--model {whole}/model --eval-only"):
         _resume(at(whole, 3), f"{flags} --output-dir {lab.new_path()}").refused("LoRA was")
 
@@ -333,9 +337,9 @@ def test_frozen_weights_get_no_gradient_no_state_and_no_change(lab, version):
 def _wrap_with_peft(_):
     open_model = models.open_model
 
-    def wrapped(*arguments):
+    def wrapped(*arguments, **options):
         return peft.get_peft_model(
-            open_model(*arguments), peft.LoraConfig(r=2, target_modules=["c_attn"])
+            open_model(*arguments, **options), peft.LoraConfig(r=2, target_modules=["c_attn"])
         )
 
     patch.setattr(models, "open_model", wrapped)
@@ -357,7 +361,9 @@ def _betas(_):
 
 
 def test_betas_and_the_least_rate(lab):
-    run = lab.run("gpt2", "--max-steps 3 --lr 0.01 --min-lr 0.002 --betas 0.8 0.9", 1, probe=_betas)
+    run = lab.train(
+        "gpt2", "--max-steps 3 --lr 0.01 --min-lr 0.002 --betas 0.8 0.9", 1, probe=_betas
+    )
     assert run.results == [[(0.8, 0.9)]]
     assert [entry["lr"] for entry in read_log(run.out)] == pytest.approx([0.01, 0.008, 0.004])
 
@@ -373,7 +379,7 @@ def test_the_sample_is_the_export_s_greedy_continuation(lab, version):
 
 def test_no_masked_target_gives_no_figure(lab):
     path = lab.write([{"text": "\u4e00"}])  # Only an unknown token, which is never masked.
-    run = lab.run("bert", f"--val-data {path} --max-steps 1 --keep-best")
+    run = lab.train("bert", f"--val-data {path} --max-steps 1 --keep-best")
     assert read_log(run.out, "eval")[0]["loss"] is None and "no target" in run.output
 
 
@@ -389,7 +395,7 @@ def test_a_stored_lora_checkpoint_still_opens(lab, monkeypatch):
     """Never regenerate these files: they stand for the checkpoints that users hold."""
     fixture = ROOT / "tests" / "fixtures" / "format-1"
     flags = f"--model {fixture}/model --train-data {fixture}/data.jsonl --max-steps 5 {LORA}"
-    out = lab.run("gpt2", f"{flags} --resume {fixture}/lora").out
+    out = lab.train("gpt2", f"{flags} --resume {fixture}/lora").out
     wanted = json.loads((fixture / "lora-losses.json").read_text())[2:]
     assert losses(out) == pytest.approx(wanted, abs=1e-4)
     monkeypatch.chdir(ROOT)  # From where it names its base model.

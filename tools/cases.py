@@ -29,7 +29,7 @@ def run_cases(cases: dict[str, Case], ranks: int, limit: float = 3600) -> dict[s
             Path(scratch, "cases").write_text(json.dumps([cases[name] for name in left]))
             (done := Path(scratch, "results")).write_text("")
             with Path(scratch, "log").open("w+") as log:
-                words = launcher._torchrun(ranks, __file__, scratch)
+                words = launcher.torchrun_command(ranks, __file__, scratch)
                 group = subprocess.Popen(words, env=env, stdout=log, stderr=log)
                 try:
                     group.wait(deadline - time.monotonic())

@@ -71,8 +71,8 @@ def main() -> None:
         cases = _cases(scratch, tiny)
         results = run_cases(cases, ranks, _LIMIT)
     rows = [_cells(name, results) for name in cases]
-    extras = {"bf16": "--precision bf16"} if tiny else smoke._gpu_cases()
-    table = smoke._smoke(extras, ranks, _LIMIT - (time.monotonic() - started))
+    extras = {"bf16": "--precision bf16"} if tiny else smoke.gpu_cases()
+    table = smoke.run_smoke(extras, ranks, _LIMIT - (time.monotonic() - started))
     late = "; time ran out" * (time.monotonic() - started > _LIMIT)
     for check in table["t5"]:
         failed = ", ".join(name for name, checks in table.items() if not checks[check])

@@ -13,7 +13,8 @@ from typing import Any
 from unittest.mock import patch
 from weakref import WeakValueDictionary
 
-from utils.run import Run
+import utils.run
+from utils.run.bookkeeping import Bookkeeper
 
 import torch
 import torch.distributed as dist
@@ -83,7 +84,7 @@ def _train(family: str, folder: Path, shape: list[int], flags: str) -> list[_Res
     ]
     flags += f" --batch-size {shape[0]} --max-length {shape[1]} --no-run_validation"
     flags += f" --max-target-length {shape[2]} --rouge-examples 0" * (family == "t5")
-    with patch.object(Run, "export"):
+    with patch.object(Bookkeeper, "save_and_export"):
         _script(family).main(argv + flags.split())
     gather(None)
     return [json.loads(line) for path in out.glob("metrics.jsonl") for line in path.open()]
@@ -219,13 +220,15 @@ def planned_peak(
         _train(family, folder, shape, f"{flags} --dry-run")
     planned = advice.peak(*calls.call_args.args).total()
     del calls
-    live, start_step = _LiveBytes(), Run.start_step
+    live = _LiveBytes()
+    seed_dropout = utils.run.seed_dropout
 
-    def watched(run: Run, step: int) -> None:
-        live.begin(step) if device.type == "cpu" else None
-        start_step(run, step)
+    def begin_step(seed: int, step: int) -> None:
+        if device.type == "cpu":
+            live.begin(step)
+        seed_dropout(seed, step)
 
-    with patch.object(Run, "start_step", watched):
+    with patch.object(utils.run, "seed_dropout", begin_step):
         log = _train(family, folder, shape, f"{flags} --max-steps 2")
     if device.type == "cpu":
         live.__exit__(None, None, None)

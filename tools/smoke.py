@@ -61,7 +61,8 @@ def _passes(check: Callable[[], bool]) -> bool:
 def _cases(example: str, folder: Path, extras: dict[str, str]) -> dict[str, Case]:
     make_tiny_model(example, folder / "tiny", dropout=0.1)
     common = [*_COMMON.split(), "--model", str(folder / "tiny"), "--precision", "fp32"]
-    common += ["--max-target-length", "16"] * (example == "t5")
+    if example == "t5":
+        common += ["--max-target-length", "16"]
     runs = {
         "train": ["--save-every", "10"],
         "resume": ["--resume", str(folder / "train" / "checkpoints" / "step-00000010")],
@@ -85,7 +86,9 @@ def _checks(example: str, folder: Path, extras: dict[str, str], done: set[str]) 
     return {name: _passes(check) for name, check in checks.items()}
 
 
-def _smoke(extras: dict[str, str], ranks: int, limit: float = 3600) -> dict[str, dict[str, bool]]:
+def run_smoke(
+    extras: dict[str, str], ranks: int, limit: float = 3600
+) -> dict[str, dict[str, bool]]:
     """For each example, whether each check passed."""
     with tempfile.TemporaryDirectory() as scratch:
         folders = {name: Path(scratch, name) for name in launcher.SCRIPTS}
@@ -95,7 +98,7 @@ def _smoke(extras: dict[str, str], ranks: int, limit: float = 3600) -> dict[str,
         return {name: _checks(name, folder, extras, done) for name, folder in folders.items()}
 
 
-def _gpu_cases() -> dict[str, str]:
+def gpu_cases() -> dict[str, str]:
     extras = dict(_GPU_CASES)
     if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):
         print(f"This GPU has no bf16, so {extras.pop('bf16')} is left out.")
@@ -110,7 +113,7 @@ def main() -> None:
     )  # fmt: skip
     parser.add_argument("--all-cases", action="store_true", help="run the GPU's cases on a CPU too")
     args = parser.parse_args()
-    gpus, ranks = torch.cuda.device_count(), launcher._default_ranks()
+    gpus, ranks = torch.cuda.device_count(), launcher.default_ranks()
     if gpus < args.require_gpu:
         sys.exit(
             f"error: --require-gpu {args.require_gpu}, but PyTorch sees {gpus or 'no'} GPU(s). "
@@ -120,7 +123,7 @@ def main() -> None:
     print(f"{ranks} x {device}, torch {torch.__version__}, transformers {transformers.__version__}")
     if ranks == 1:
         print("One rank shards nothing, so no collective is tested. --require-gpu 2 refuses that.")
-    table = _smoke(_gpu_cases() if gpus or args.all_cases else {}, ranks)
+    table = run_smoke(gpu_cases() if gpus or args.all_cases else {}, ranks)
     print(f"{'':20}" + "".join(f"{name:6}" for name in table))
     for check in table["t5"]:
         print(

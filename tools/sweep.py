@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from utils.run import folder as output
-
 import torch
 import torch.distributed as dist
 import transformers
@@ -180,7 +178,8 @@ def check(script: str, family: str, flags: str = "") -> list[str]:
             f"--model {folder} {data} --output-dir {folder}/out --device cpu --timeout 60 {flags}"
         )
         flags += " --max-steps 1 --batch-size 64 --lr 0 --max-grad-norm 0 --checkpoint-format full"
-        flags += " --max-target-length 12 --rouge-examples 1" * (script == "t5")
+        if script == "t5":
+            flags += " --max-target-length 12 --rouge-examples 1"
 
         def keep_gradients(*_: Any) -> None:
             for name, weight in calls.call_args.args[0].named_parameters():
@@ -190,7 +189,6 @@ def check(script: str, family: str, flags: str = "") -> list[str]:
         with contextlib.ExitStack() as hooks:
             calls = hooks.enter_context(patch.object(main, "summed_loss", wraps=main.summed_loss))
             hooks.enter_context(register_optimizer_step_pre_hook(keep_gradients))
-            hooks.callback(output.release)
             try:
                 main.main(flags.split())
             except UserError as error:

@@ -12,13 +12,14 @@ permissions:
 jobs:
   cpu:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
       - run: .ci/run
+      - run: ./run_examples.sh test -q -n 2 --slow -m slow
 
   gpu:
     # Set the variable HAS_GPU_RUNNER to true once a runner with these labels exists.
@@ -30,4 +31,4 @@ jobs:
       - uses: actions/checkout@v4
       - run: python3 -m venv .venv && .venv/bin/pip install -r requirements-test.txt -c constraints.txt
       - run: ./run_examples.sh smoke --require-gpu
-      - run: ./run_examples.sh test -q
+      - run: ./run_examples.sh test -q --slow

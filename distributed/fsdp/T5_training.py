@@ -5,135 +5,228 @@ Launch it with `torchrun --nproc_per_node=8 T5_training.py`, or with `python` as
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
-from utils.run import Metrics, Run, describe_plan, evaluate, identify, launch, read_flags
-from utils.run.flags import SummaryFlags
+import utils.run as run  # First, so that Ctrl-C during the slow imports is one line.
 from utils.run.summaries import score_summaries
 
 import numpy as np
 import torch
-from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForSeq2SeqLM
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
 
-from utils import data, fsdp1, models
+from utils import data, models
 from utils.activation_checkpointing import checkpoint_activations
 from utils.checkpoint import TrainState
 from utils.data import Batch, Batches, Document, Example
 from utils.gradients import accumulate, clip_gradients, count_targets, decay_groups
 from utils.initialization import materializer
 from utils.loss import Loss
+from utils.planner import Planner
 from utils.ranks import make_mesh, say
 from utils.rate_limiter import limit_inflight_gathers
 from utils.wrapping import select_units
 
 
 def tokenize(
-    documents: Iterable[Document], tokenizer: Any, prefix: str, max_input: int, max_target: int
-) -> Iterator[dict[str, Any]]:
+    documents: Iterable[Document],
+    tokenizer: PreTrainedTokenizerBase,
+    prefix: str,
+    max_input: int,
+    max_target: int,
+) -> Iterator[Example]:
     """Truncate each text and summary, keeping the end token. Padding is left to the batch."""
     for group in data.in_groups(documents):
-        inputs = data.truncated(tokenizer, [prefix + x.text for x in group], max_input)
-        targets = data.truncated(tokenizer, [x.summary for x in group], max_target, target=True)
-        for document, (ids, cut), (labels, cut_too) in zip(group, inputs, targets, strict=True):
-            yield document.about | {"input_ids": ids, "labels": labels, "truncated": cut or cut_too}
+        texts = [prefix + document.text for document in group]
+        summaries = [document.summary for document in group]
+        inputs = data.truncated(tokenizer, texts, limit=max_input)
+        targets = data.truncated(tokenizer, summaries, limit=max_target, target=True)
+        for document, text, summary in zip(group, inputs, targets, strict=True):
+            yield {
+                **document.about,  # What ROUGE needs.
+                "input_ids": text.ids,
+                "labels": summary.ids,
+                "truncated": text.was_cut or summary.was_cut,
+            }
 
 
-def make_example(row: dict[str, Any], _: np.random.Generator, start: int) -> Example:
+def make_example(row: Example, _: np.random.Generator, start: int) -> Example:
     """The decoder reads the summary one token behind the one that it predicts."""
-    behind = [start, *row["labels"][:-1]]
-    return {"input_ids": row["input_ids"], "decoder_input_ids": behind, "labels": row["labels"]}
+    return {
+        "input_ids": row["input_ids"],
+        "decoder_input_ids": [start, *row["labels"][:-1]],
+        "labels": row["labels"],
+    }
 
 
-def summed_loss(model: Any, batch: Batch) -> Loss:
-    inputs = dict(input_ids=batch.input_ids, attention_mask=batch.attention_mask)
-    decoder = dict(decoder_input_ids=batch.decoder_input_ids, use_cache=False)
-    return models.summed_cross_entropy(model, batch, **inputs, **decoder)
+def summed_loss(model: nn.Module, batch: Batch) -> Loss:
+    return models.summed_cross_entropy(
+        model,
+        batch,
+        input_ids=batch.input_ids,
+        attention_mask=batch.attention_mask,
+        decoder_input_ids=batch.decoder_input_ids,
+        use_cache=False,
+    )
+
+
+def shard(model: nn.Module, units: list[nn.Module], args: run.Flags) -> nn.Module:
+    """Shard each unit, and then the root, which takes the rest and so keeps tied weights tied."""
+    materialize = materializer(model, seed=args.seed)
+    mesh = make_mesh(args.device, shard_size=args.shard_size)
+    mixed_precision = MixedPrecisionPolicy(
+        param_dtype=args.precision.compute, reduce_dtype=args.precision.reduce
+    )
+    for unit in [*units, model]:
+        materialize(unit)  # Only now does it get its weights, so only one unit is ever whole.
+        fully_shard(
+            unit,
+            mesh=mesh,
+            mp_policy=mixed_precision,
+            offload_policy=args.offload,
+            # The backward pass starts with the root, so that stays gathered.
+            reshard_after_forward=unit is not model and args.sharding != "grad-op",
+        )
+    limit_inflight_gathers(model, units, limit=args.max_inflight_gathers)
+    return model
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     # 1. Read the flags, and find the checkpoint to go on from, if any.
-    args = read_flags(SummaryFlags, argv, __doc__, model="google-t5/t5-small", lr=3e-4)
+    command = run.parse_command(
+        run.SummaryFlags, argv, description=__doc__, model="google-t5/t5-small", lr=3e-4
+    )
+    args = run.settle_flags_on_all_ranks(command)
+    run.use_device(args.device)
+    run.set_timeout(args.timeout)
+    checkpoint = run.find_checkpoint(args)
 
     # 2. Open the model without holding its weights, and choose its units.
-    empty = args.from_scratch or bool(args.dry_run)
-    model = models.open_model(AutoModelForSeq2SeqLM, args.model, args.seed, empty, args.trained)
-    block = models.find_blocks(model)
-    units = select_units(model, block, args.wrap, args.min_params, args.max_wrap_depth)
-    say(describe_plan(model, units, args))
+    model = models.open_model(
+        AutoModelForSeq2SeqLM,
+        args.model,
+        seed=args.seed,
+        empty=args.from_scratch,
+        trained=args.trained,
+        shapes_only=bool(args.dry_run),
+    )
+    blocks = models.find_blocks(model)
+    units = select_units(
+        model, blocks, wrap=args.wrap, min_params=args.min_params, max_depth=args.max_wrap_depth
+    )
+    say(run.describe_sharding(model, units, args))
+    planner = Planner(model, args, units)
     if args.dry_run:
+        say(planner.describe_peak())
         return
 
     # 3. Tokenize the data once, and batch it by seed and step.
     tokenizer = models.tokenizer_for(model, args.model)
-    lengths = {"max_input": args.max_length, "max_target": args.max_target_length}
-    splits = data.load_splits(args.sources, tokenizer, tokenize, prefix=args.prefix, **lengths)
+    splits = data.load_splits(
+        args.sources,
+        tokenizer,
+        tokenize,
+        prefix=args.prefix,
+        max_input=args.max_length,
+        max_target=args.max_target_length,
+    )
     example = partial(make_example, start=models.decoder_start(model, tokenizer))
-    batches_of = partial(Batches, example, args.device, args.max_length)
-    train = batches_of(splits.train, args.batch_size, args.global_batch_size, args.seed)
-    validation = batches_of(splits.validation, args.test_batch_size)
-    identity = identify(model, splits, args.max_length, args.seed, args.global_batch_size)
+    batches_of = partial(Batches, example, device=args.device, max_length=args.max_length)
+    train = batches_of(
+        dataset=splits.train,
+        batch_size=args.batch_size,
+        global_batch_size=args.global_batch_size,
+        seed=args.seed,
+    )
+    validation = batches_of(dataset=splits.validation, batch_size=args.test_batch_size)
+    identity = run.identify(
+        model, splits, max_length=args.max_length, seed=args.seed, batch_size=args.global_batch_size
+    )
 
-    # 4. Shard each unit, then the root, which keeps tied weights together.
-    materialize = materializer(model, args.seed)
+    # 4. Shard. Compiling and recomputation come first, so that FSDP's gathers stay outside them.
     if args.compile:
-        models.compile_blocks(model, block)
-    if every := args.activation_checkpointing:
-        checkpoint_activations(model, block, every, args.activation_offload)
-    mesh, reshard = make_mesh(args.device, args.shard_size), args.sharding != "grad-op"
-    how: Any = dict(mesh=mesh, mp_policy=args.precision.policy(), offload_policy=args.offload)
-    if args.fsdp_version == 1:
-        limits = args.backward_prefetch, args.max_inflight_gathers > 0
-        model = fsdp1.wrap(model, units, materialize, reshard, *limits, **how)
-    else:
-        for unit in units:
-            materialize(unit)
-            fully_shard(unit, reshard_after_forward=reshard, **how)
-        materialize(model)
-        fully_shard(model, reshard_after_forward=False, **how)
-        limit_inflight_gathers(model, units, args.max_inflight_gathers)
+        models.compile_blocks(model, blocks)
+    if args.activation_checkpointing:
+        checkpoint_activations(
+            model, blocks, every=args.activation_checkpointing, offload=args.activation_offload
+        )
+    shard_model = shard if args.fsdp_version == 2 else run.shard_with_fsdp1
+    model = shard_model(model, units, args)
+    run.tune_for_cpu(model, args.device)
 
-    # 5. Build the optimizer on the shards. Run loads the checkpoint into both.
+    # 5. Build the optimizer on the shards, and load the checkpoint into both.
     groups = decay_groups(model, args.weight_decay)
     optimizer = torch.optim.AdamW(groups, lr=args.lr, betas=args.betas, fused=True)
-    state = TrainState(model, optimizer, args.precision.scaler())
+    schedule = run.make_schedule(args, train.steps_per_epoch)
+    state = TrainState(
+        model,
+        optimizer,
+        scaler=args.precision.scaler(),
+        trained_only=bool(args.lora_rank),
+    )
+    if checkpoint:
+        run.load_checkpoint(state, checkpoint, identity, eval_only=args.eval_only)
 
-    def validate(summaries: int = 0) -> Metrics:
-        metrics = evaluate(state, validation, summed_loss)
-        if count := min(summaries, len(splits.validation)):
-            first = batches_of(splits.validation.take(count), args.test_batch_size)
-            search = args.max_target_length, args.num_beams
-            metrics |= score_summaries(model, tokenizer, first, *search)
+    def validate(rouge_examples: int = 0) -> run.Metrics:
+        metrics = run.evaluate(state, validation, summed_loss)
+        if rouge_examples:
+            first_rows = splits.validation.take(min(rouge_examples, len(splits.validation)))
+            metrics |= score_summaries(
+                model,
+                tokenizer,
+                batches_of(dataset=first_rows, batch_size=args.test_batch_size),
+                max_new_tokens=args.max_target_length,
+                beams=args.num_beams,
+            )
         return metrics
 
-    with Run(args, state, tokenizer, identity, train.steps_per_epoch) as run:
-        # 6. Train. Every rank makes every one of these calls.
-        if run.evaluation_due():
-            run.report(validate())
-        for step in range(state.step + 1, run.last_step + 1):
-            run.start_step(step)  # Sets the learning rate, and seeds dropout.
-            batches, losses = train.at(step), []
+    # 6. Train. Every rank makes every one of these calls.
+    with (
+        run.open_output_folder(
+            args,
+            state,
+            tokenizer=tokenizer,
+            identity=identity,
+            last_step=schedule.last_step,
+            resumed=checkpoint,
+        ) as output,
+        planner.advising_if_out_of_memory(),
+    ):
+        if output.evaluation_due():
+            output.log(validate())
+        for step in range(state.step + 1, schedule.last_step + 1):
+            run.seed_dropout(args.seed, step)
+            schedule.scale_learning_rates(optimizer, step)
+            model.train()
+
+            batches = train.at(step)
             targets = count_targets(sum(len(batch.targets) for batch in batches), args.device)
-            for batch in accumulate(model, batches, keep_gathered=not reshard):
+            step_loss = torch.zeros((), device=args.device)
+            for batch in accumulate(model, batches, keep_gathered=args.sharding == "grad-op"):
                 loss = summed_loss(model, batch).total / targets  # Every target weighs the same.
                 (loss * args.ranks * state.loss_scale).backward()  # FSDP averages ranks: undo that.
-                losses.append(loss.detach_())  # In place, so that its graph is freed now.
-            norm = clip_gradients(model, args.max_grad_norm, args.grad_norm_type, state.loss_scale)
-            if not state.scaler or state.scaler.accepts(norm):  # fp16 can overflow.
+                step_loss += loss.detach_()  # In place, so that its graph is freed now.
+            norm = clip_gradients(
+                model, args.max_grad_norm, args.grad_norm_type, loss_scale=state.loss_scale
+            )
+            if state.scaler is None or state.scaler.accepts(norm):  # fp16 can overflow.
                 optimizer.step()
             optimizer.zero_grad()
+            state.step = step
+
             train.prepare(step + 1)  # While the GPU is still busy.
-            run.end_step(batches, losses, norm)
-            if run.save_due():
-                run.save()
-            if run.evaluation_due():
-                run.report(validate())
+            output.log_step(batches, loss=step_loss, grad_norm=norm)
+            output.save_and_exit_if_signalled()
+            if output.save_due():
+                output.save()
+            if output.evaluation_due():
+                output.log(validate())
 
         # 7. Save and export, and only then evaluate, which can fail.
-        run.export()
+        output.save_and_export()
         if args.run_validation:
-            run.report(validate(args.rouge_examples))
+            output.log(validate(rouge_examples=args.rouge_examples))
 
 
 if __name__ == "__main__":
-    launch(main)
+    run.launch(main)

@@ -20,10 +20,8 @@ from utils.models import tuning
 
 
 def export_checkpoint(checkpoint: Path, folder: Path) -> None:
-    # A run's checkpoint has a manifest and a config. One from save_sharded or save_full has none.
-    bare = not any((checkpoint / name).exists() for name in ("manifest.json", "config.json"))
-    bare = bare and any((checkpoint / name).exists() for name in (".metadata", "state.safetensors"))
-    if damage := None if bare else find_damage(checkpoint):
+    bare = _is_bare(checkpoint)
+    if not bare and (damage := find_damage(checkpoint)):
         raise UserError(f"cannot export {checkpoint}: {damage}. Name a sound step-* folder.")
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty. Name a new folder.")
@@ -36,15 +34,23 @@ def export_checkpoint(checkpoint: Path, folder: Path) -> None:
                 shutil.copyfile(checkpoint / name, draft / name)
         weights = read_weights(checkpoint)
         if (draft / "adapter_config.json").exists():  # It holds only what LoRA trained.
-            (adapter := Path(scratch, "adapter")).mkdir()
+            adapter = Path(scratch, "adapter")
+            adapter.mkdir()
             (draft / "adapter_config.json").rename(adapter / "adapter_config.json")
             tuning.write_adapter(weights, adapter)
             (architecture,) = json.loads((draft / "config.json").read_text())["architectures"]
             weights = tuning.merge_adapter(adapter, architecture)
-        save_file(weights, draft / "model.safetensors", {"format": "pt"})
+        save_file(weights, draft / "model.safetensors", metadata={"format": "pt"})
         publish(draft, folder.resolve())
     if bare:
         print(f"{checkpoint} has no config or checksums, so {folder} holds only the weights.")
+
+
+def _is_bare(checkpoint: Path) -> bool:
+    """A run's checkpoint has a manifest and a config. That of a loop of one's own has none."""
+    names = {path.name for path in checkpoint.glob("*")}
+    has_tensors = bool(names & {".metadata", "state.safetensors"})
+    return has_tensors and not names & {"manifest.json", "config.json"}
 
 
 if __name__ == "__main__":

@@ -8,12 +8,12 @@ from pathlib import Path
 SCRIPTS = {"t5": "T5_training.py", "bert": "BERT_training.py", "gpt2": "GPT2_training.py"}
 
 
-def _torchrun(ranks: object, *script: object) -> list[str]:
+def torchrun_command(ranks: object, *script: object) -> list[str]:
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     return [sys.executable, "-m", "torch.distributed.run", *options, *map(str, script)]
 
 
-def _default_ranks() -> int:
+def default_ranks() -> int:
     import torch  # Slow, and not needed when the user gives a number.
 
     return torch.cuda.device_count() or 2
@@ -31,7 +31,7 @@ def main() -> None:
     if {"-h", "--help", "--dry-run"} & {flag.partition("=")[0] for flag in flags}:
         words = [sys.executable, str(script), *flags]
     else:
-        words = _torchrun(args.nproc_per_node or _default_ranks(), script, *flags)
+        words = torchrun_command(args.nproc_per_node or default_ranks(), script, *flags)
     os.execv(sys.executable, words)  # Signals and the exit code pass straight through.
 
 

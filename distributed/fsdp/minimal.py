@@ -1,4 +1,4 @@
-"""The whole FSDP recipe in one file: train a causal language model, save, and resume.
+"""The whole FSDP recipe in one file: train a causal language model, save, resume and export.
 
 torchrun --nproc_per_node=2 minimal.py --train-data book.txt --max-steps 100
 """
@@ -13,11 +13,41 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer
+
+
+def _save(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
+    """Every rank writes its own shards. The optimizer's settings stay out, so --lr can change."""
+    weights, optimizer_state = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": optimizer_state["state"]}, checkpoint_id=folder)
+
+
+def _load(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
+    """Every rank reads the parts that it holds now, however many ranks wrote them."""
+    weights, optimizer_state = get_state_dict(model, optimizer)
+    stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    moments = optimizer_state["state"]
+    assert isinstance(moments, dict)
+    for name in list(moments):
+        if f"optimizer.{name}.step" not in stored:  # That weight has never had a gradient.
+            del moments[name]
+    dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=folder)
+    set_state_dict(
+        model,
+        optimizer,
+        model_state_dict=weights,
+        optim_state_dict=optimizer_state,
+        options=StateDictOptions(strict=False),
+    )
 
 
 def main() -> None:
@@ -32,44 +62,52 @@ def main() -> None:
     args = parser.parse_args()
 
     # 1. One process a GPU. gloo carries what stays on the CPU, and everything if there is no GPU.
-    gpu = torch.cuda.is_available()
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if gpu else "cpu")
-    if gpu:
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if gpu else "gloo")
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+        dist.init_process_group("cpu:gloo,cuda:nccl")
+    else:
+        device = torch.device("cpu")
+        dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    ranks = dist.get_world_size()
     if args.batch_size < ranks:  # Each forward pass is a collective, so every rank needs a row.
         raise SystemExit(f"error: pass a --batch-size of {ranks} or more.")
 
-    # 2. Every rank holds the same tokens.
+    # 2. Every rank holds the same tokens, and at first the whole model, in host memory.
     text = args.train_data.read_text("utf-8-sig") if args.train_data else "".join(topics.values())
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
     if len(tokens) < 2:
         raise SystemExit(f"error: {args.train_data} holds no text to train on.")
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model.train()
     positions = getattr(model.config, "max_position_embeddings", args.max_length)
-    windows = tokens.unfold(0, min(args.max_length + 1, positions + 1, len(tokens)), 1)
+    length = min(args.max_length, positions, len(tokens) - 1)
+    windows = tokens.unfold(0, size=length + 1, step=1)  # One more, as the last position's target.
 
     # 3. Shard each block, then the root, which takes the rest and so keeps tied weights together.
     # Weights stay in fp32. A block is gathered in bf16 while it runs, and recomputed in backward.
-    bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-    policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, reduce_dtype=torch.float32)
+    blocks = [part for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]
+    if not blocks:
+        raise SystemExit(f"error: {args.model} marks no layers. Put its layer class into `blocks`.")
+    compute_dtype = torch.float32
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        compute_dtype = torch.bfloat16
+    policy = MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32)
     mesh = init_device_mesh(device.type, (ranks,))
-    blocks = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
     for block in reversed(blocks):
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         fully_shard(block, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh, mp_policy=policy)
 
-    # 4. Sharding replaced the parameters, so the optimizer comes now. Then resume, on any number
-    # of ranks. `.metadata` is written last, so a save that was cut short has none.
+    # 4. Sharding replaced the parameters, so the optimizer comes now. Then resume. `.metadata` is
+    # written last, so a save that was cut short has none.
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
-    saved = args.output_dir.glob("step-*/.metadata")
-    if done := max((int(path.parent.name.removeprefix("step-")) for path in saved), default=0):
-        weights, moments = get_state_dict(model, optimizer)
-        state = {"model": weights, "optimizer": moments["state"]}  # Not its settings: --lr holds.
-        dcp.load(state, checkpoint_id=args.output_dir / f"step-{done}")
-        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+    saved = [path.parent.name for path in args.output_dir.glob("step-*/.metadata")]
+    done = max((int(name.removeprefix("step-")) for name in saved), default=0)
+    if done:
+        _load(model, optimizer, args.output_dir / f"step-{done}")
         if rank == 0:
             print(f"Resuming {args.output_dir / f'step-{done}'}", flush=True)
 
@@ -87,20 +125,23 @@ def main() -> None:
         total = F.cross_entropy(logits.flatten(0, 1), mine[:, 1:].flatten(), reduction="sum")
         loss = total / batch[:, 1:].numel()
         (loss * ranks).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # The norm over all shards.
+        torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0)  # Over all shards.
         optimizer.step()
         optimizer.zero_grad()
 
-        dist.all_reduce(loss := loss.detach())
+        loss = loss.detach()
+        dist.all_reduce(loss)
         if rank == 0:
             print(f"step {step} loss {loss.item():.6f}", flush=True)
-
-        # 7. Every rank writes its own shards.
         if step % 500 == 0 or step == args.max_steps:
-            weights, moments = get_state_dict(model, optimizer)
-            state = {"model": weights, "optimizer": moments["state"]}
-            dcp.save(state, checkpoint_id=args.output_dir / f"step-{step}")
+            _save(model, optimizer, args.output_dir / f"step-{step}")
 
+    # 7. Export for from_pretrained. All ranks take part, and rank 0 gets the whole weights.
+    on_rank_0 = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    weights = get_model_state_dict(model, options=on_rank_0)
+    if rank == 0:
+        model.save_pretrained(args.output_dir / "model", state_dict=weights)
+        tokenizer.save_pretrained(args.output_dir / "model")
     dist.destroy_process_group()
 
 

@@ -5,7 +5,6 @@ are, and FSDP's hooks stay outside of what is recomputed.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -28,15 +27,24 @@ def checkpoint_activations(
     `predicate` is a function of a module, or a block class. Composer's
     `activation_checkpointing_fn` on the model stands in for a class.
     """
-    if isinstance(block := predicate, type | tuple):
-        predicate = getattr(model, "activation_checkpointing_fn", lambda m: isinstance(m, block))
-    chosen = [module for module in model.modules() if predicate(module)]  # type: ignore[operator]
+    if not isinstance(predicate, type | tuple):
+        chosen = list(filter(predicate, model.modules()))
+    elif own_rule := getattr(model, "activation_checkpointing_fn", None):
+        chosen = list(filter(own_rule, model.modules()))
+    else:
+        chosen = [module for module in model.modules() if isinstance(module, predicate)]
     if not chosen:
         raise UserError("activation checkpointing matches no module. Check the block class.")
     for module in chosen[::every]:
-        module.forward = partial(_recompute, module.forward, offload)
+        module.forward = partial(_recompute, module.forward)
+        if offload:
+            module.forward = partial(_save_on_host, module.forward)
 
 
-def _recompute(forward: Callable[..., Any], offload: bool, /, *args: Any, **kwargs: Any) -> Any:
-    with save_on_cpu(pin_memory=torch.cuda.is_available()) if offload else nullcontext():
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+def _recompute(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def _save_on_host(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with save_on_cpu(pin_memory=torch.cuda.is_available()):
+        return forward(*args, **kwargs)

@@ -1,12 +1,15 @@
 """Save and load the training state, sharded or full, and export the weights.
 
-Both forms hold the same flat table of tensors: `model.NAME`, `optimizer.NAME.SLOT`, `step`
-and `scaler`. Names have no wrapper prefix, and a tied weight is stored once. Settings such as
-the learning rate are not stored. Every rank makes every call, except `read_weights`.
+Both forms hold the same flat table of tensors: `model.NAME`, `optimizer.NAME.SLOT`, `extra.NAME`,
+`step` and `scaler`. Names have no wrapper prefix, and a tied weight is stored once. Settings such
+as the learning rate are stored only with a scheduler that changes them. Every rank makes every
+call, except `read_weights`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +19,24 @@ import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from torch.distributed.checkpoint import state_dict as sd
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from .errors import UserError, raise_together
 
 Tensors = dict[str, Tensor]
+_Slots = dict[str, dict[str, Any]]  # For each weight's name, what an optimizer keeps of it.
 _FULL_FILE = "state.safetensors"
 _DISK_ERRORS = OSError, SafetensorError
-_CANNOT_WRITE = "cannot write {path}: {{}}. Earlier checkpoints are whole: make room, and resume."
 
 
 @dataclass
@@ -32,10 +44,16 @@ class TrainState:
     """All that a checkpoint holds. Data order, dropout and learning rate follow from `step`."""
 
     model: nn.Module
-    optimizer: torch.optim.Optimizer
+    optimizer: Optimizer | Sequence[Optimizer]
     scaler: Any = None  # A mixed_precision.LossScaler, for fp16.
     step: int = 0
     trained_only: bool = False  # Leave out frozen weights, which the caller loads by other means.
+    # Whatever else has a `state_dict` that is the same on all ranks, such as a scheduler.
+    extras: dict[str, Stateful] = field(default_factory=dict)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return list(self.optimizer) if isinstance(self.optimizer, Sequence) else [self.optimizer]
 
     @property
     def loss_scale(self) -> float:
@@ -49,9 +67,9 @@ def save_sharded(state: TrainState, folder: Path | str) -> None:
 
 def load_sharded(state: TrainState, folder: Path | str) -> None:
     """Each rank reads the parts that it holds now, however many ranks wrote them."""
-    with raise_together(f"cannot read {folder}: {{}}.", Exception):
+    with raise_together(f"cannot read {folder}: {{}}.", catch=Exception):
         shapes = {name: about.size for name, about in _sharded_listing(folder).items()}
-    _load(state, shapes, lambda tensors: dcp.load(tensors, checkpoint_id=folder))
+    _load(state, shapes, read=lambda tensors: dcp.load(tensors, checkpoint_id=folder))
 
 
 def save_full(state: TrainState, folder: Path | str) -> None:
@@ -61,27 +79,29 @@ def save_full(state: TrainState, folder: Path | str) -> None:
 
 def load_full(state: TrainState, folder: Path | str) -> None:
     """Each rank cuts its shards from the file, one tensor at a time."""
-    with raise_together(f"cannot read {folder}: {{}}.", _DISK_ERRORS):
+    with raise_together(f"cannot read {folder}: {{}}.", catch=_DISK_ERRORS):
         file = safe_open(Path(folder, _FULL_FILE), "pt")
 
     def read(tensors: Tensors) -> None:
         for name, tensor in tensors.items():
             whole = file.get_tensor(name)
             if isinstance(tensor, DTensor):
-                layout = tensor.device_mesh, tensor.placements
-                whole = distribute_tensor(whole, *layout, src_data_rank=None).to_local()
-                tensor = tensor.to_local()
-            tensor.copy_(whole)
+                mesh = tensor.device_mesh
+                shard = distribute_tensor(whole, mesh, tensor.placements, src_data_rank=None)
+                tensor.to_local().copy_(shard.to_local())
+            else:
+                tensor.copy_(whole)
 
-    _load(state, {name: file.get_slice(name).get_shape() for name in file.offset_keys()}, read)
+    shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+    _load(state, shapes, read=read)
 
 
 def export_model(
     model: nn.Module, tokenizer: Any, folder: Path | str, group: dist.ProcessGroup | None = None
 ) -> None:
     """Write `model.safetensors`; for a Hugging Face model, a folder for `from_pretrained`."""
-    weights = gather_on_rank_0(_without_aliases(model, sd.get_model_state_dict(model)))
-    with raise_together(_CANNOT_WRITE.format(path=folder), _DISK_ERRORS, group):
+    weights = gather_on_rank_0(_without_aliases(model, get_model_state_dict(model)))
+    with raise_together(_cannot_write(folder), catch=_DISK_ERRORS, group=group):
         if dist.get_rank() == 0:
             if hasattr(model, "peft_config"):
                 from .adapters import merged  # Which a copy of this file needs only for peft.
@@ -89,7 +109,7 @@ def export_model(
                 weights = merged(model, weights)
             Path(folder).mkdir(parents=True, exist_ok=True)
             write_model_files(model, tokenizer, folder)
-            save_file(weights, Path(folder, "model.safetensors"), {"format": "pt"})
+            save_file(weights, Path(folder, "model.safetensors"), metadata={"format": "pt"})
 
 
 def write_model_files(model: Any, tokenizer: Any, folder: Path | str) -> None:
@@ -99,11 +119,14 @@ def write_model_files(model: Any, tokenizer: Any, folder: Path | str) -> None:
         if model.can_generate():
             # Its save_pretrained refuses settings that it loaded with only a warning.
             model.generation_config.to_json_file(Path(folder, "generation_config.json"))
+    if tokenizer is None:
+        return
     try:
-        if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
-    except Exception as error:  # Its Rust side reports a full disk as a bare Exception.
-        raise OSError(error) if "os error" in str(error) else error  # noqa: B904
+        tokenizer.save_pretrained(folder)
+    except Exception as error:
+        if "os error" in str(error):  # Its Rust side reports a full disk as a bare Exception.
+            raise OSError(error) from error
+        raise
 
 
 def read_weights(folder: Path | str) -> Tensors:
@@ -124,12 +147,13 @@ def read_weights(folder: Path | str) -> Tensors:
 
 def snapshot(state: TrainState) -> Tensors:
     """This rank's part of the state. The tensors may be the live ones, not copies."""
-    # Asked for the state of an optimizer that has none, PyTorch makes one up by taking a step.
-    # All ranks are asked, since under FSDP1 one may hold no part of any trained weight.
-    stepped = [None] * dist.get_world_size()
-    dist.all_gather_object(stepped, any(state.optimizer.state.values()))
-    moments = sd.get_optimizer_state_dict(state.model, state.optimizer) if any(stepped) else {}
-    return _flatten(state, sd.get_model_state_dict(state.model), moments.get("state", {}))
+    tensors = _flat_model(state, get_model_state_dict(state.model))
+    for optimizer in state.optimizers:
+        # Asked for the state of an optimizer that has none, PyTorch makes one up by taking a step.
+        if _has_stepped(optimizer):
+            saved: Any = get_optimizer_state_dict(state.model, optimizer)
+            tensors |= _flat_slots(saved["state"])
+    return tensors | _flat_extras(state) | _flat_counters(state)
 
 
 def gather_on_rank_0(tensors: Tensors) -> Tensors:
@@ -137,7 +161,8 @@ def gather_on_rank_0(tensors: Tensors) -> Tensors:
     gathered = {}
     for name, tensor in tensors.items():
         if isinstance(tensor, DTensor):
-            tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
+            on_device: Any = tensor.to(tensor.device_mesh.device_type)  # It may be offloaded.
+            tensor = on_device.full_tensor()
         if dist.get_rank() == 0:
             gathered[name] = tensor.to("cpu", copy=True).contiguous()
     return gathered
@@ -146,7 +171,7 @@ def gather_on_rank_0(tensors: Tensors) -> Tensors:
 def write_sharded(
     tensors: Tensors, folder: Path | str, group: dist.ProcessGroup | None = None
 ) -> None:
-    with raise_together(_CANNOT_WRITE.format(path=folder), _DISK_ERRORS, group):
+    with raise_together(_cannot_write(folder), catch=_DISK_ERRORS, group=group):
         if dist.get_rank() == 0:  # It is written last, so half an overwrite will not load.
             Path(folder, ".metadata").unlink(missing_ok=True)
     # Copying ahead uses the thread's current GPU, which for any rank's writer thread is GPU 0.
@@ -155,45 +180,143 @@ def write_sharded(
         dcp.save(tensors, storage_writer=writer, process_group=group)
     except dcp.CheckpointException as error:  # All ranks get it, with every rank's failure.
         cause, _ = next(iter(error.failures.values()))
-        raise UserError(_CANNOT_WRITE.format(path=folder).replace("{}", str(cause))) from error
+        raise UserError(_cannot_write(folder, str(cause))) from error
 
 
 def write_full(
     tensors: Tensors, folder: Path | str, group: dist.ProcessGroup | None = None
 ) -> None:
-    with raise_together(_CANNOT_WRITE.format(path=folder), _DISK_ERRORS, group):
+    with raise_together(_cannot_write(folder), catch=_DISK_ERRORS, group=group):
         if dist.get_rank() == 0:
             Path(folder).mkdir(parents=True, exist_ok=True)
             save_file(tensors, Path(folder, _FULL_FILE))
+
+
+def _cannot_write(folder: Path | str, cause: str = "{}") -> str:
+    return f"cannot write {folder}: {cause}. Earlier checkpoints are whole: make room, and resume."
 
 
 def _sharded_listing(folder: Path | str) -> dict[str, Any]:
     return dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
 
 
-def _flatten(state: TrainState, weights: dict[str, Any], moments: Any) -> Tensors:
+def _has_stepped(optimizer: Optimizer) -> bool:
+    """All ranks are asked, since under FSDP1 one may hold no part of any trained weight."""
+    answers = [None] * dist.get_world_size()
+    dist.all_gather_object(answers, any(optimizer.state.values()))
+    return any(answers)
+
+
+def _flat_model(state: TrainState, weights: dict[str, Any]) -> Tensors:
+    stored = _without_aliases(state.model, weights)
     if state.trained_only:
-        trained = {_plain(name) for name, w in state.model.named_parameters() if w.requires_grad}
-        weights = {name: x for name, x in weights.items() if name in trained or ".lora_" in name}
-    tensors = {f"model.{name}": t for name, t in _without_aliases(state.model, weights).items()}
-    for name, slots in moments.items():
-        tensors |= {f"optimizer.{name}.{slot}": torch.as_tensor(x) for slot, x in slots.items()}
+        named = state.model.named_parameters()
+        trained = {_plain(name) for name, weight in named if weight.requires_grad}
+        stored = {name: stored[name] for name in stored if name in trained or ".lora_" in name}
+    return {f"model.{name}": tensor for name, tensor in stored.items()}
+
+
+def _flat_slots(slots: _Slots) -> Tensors:
+    return {
+        f"optimizer.{name}.{slot}": torch.as_tensor(value)
+        for name in slots
+        for slot, value in slots[name].items()
+    }
+
+
+def _flat_counters(state: TrainState) -> Tensors:
     scaler = [state.scaler.scale, state.scaler.good_steps] if state.scaler else [0, 0]
-    return tensors | {"step": torch.tensor(state.step), "scaler": torch.tensor(scaler).double()}
+    return {"step": torch.tensor(state.step), "scaler": torch.tensor(scaler).double()}
+
+
+def _flat_extras(state: TrainState) -> Tensors:
+    """The tensors of a `state_dict` are stored as they are, and the rest as one row of bytes."""
+    tensors = {}
+    for name, extra in state.extras.items():
+        if isinstance(extra, Optimizer):
+            raise UserError(f"{name} is an optimizer. Give TrainState a list of all optimizers.")
+        rest = {}
+        for key, value in extra.state_dict().items():
+            if isinstance(value, Tensor):
+                tensors[f"extra.{name}.{key}"] = value
+            else:
+                rest[key] = value
+        # A scheduler works each rate out from the one before, which only its optimizer holds.
+        groups = extra.optimizer.param_groups if isinstance(extra, LRScheduler) else []
+        settings = [{key: group[key] for key in group if key != "params"} for group in groups]
+        tensors[f"extra.{name}"] = _to_bytes({"rest": rest, "settings": settings}, name)
+    return tensors
+
+
+def _to_bytes(value: Any, name: str) -> Tensor:
+    def refuse_shards(inner: Any) -> None:
+        if isinstance(inner, DTensor):
+            raise UserError(f"{name} nests a sharded tensor. Put it at the top of its state_dict.")
+        if isinstance(inner, dict):
+            inner = list(inner.values())
+        if isinstance(inner, list | tuple):
+            for item in inner:
+                refuse_shards(item)
+
+    refuse_shards(value)
+    file = io.BytesIO()
+    torch.save(value, file)
+    row = torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+    try:
+        _from_bytes(row)
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"the state_dict of {name} could not be loaded without running code. "
+            "Keep it to tensors, numbers, texts, lists and dicts."
+        ) from None
+    return row
+
+
+def _from_bytes(row: Tensor) -> Any:
+    return torch.load(io.BytesIO(row.numpy().tobytes()), map_location="cpu", weights_only=True)
 
 
 @torch.no_grad()
 def _load(state: TrainState, shapes: dict[str, Any], read: Callable[[Tensors], object]) -> None:
     """Restore every stored tensor and keep no other optimizer state, or raise."""
-    # Only from a blank optimizer does PyTorch make slots for every weight to read into.
-    state.optimizer.state.clear()
-    state.optimizer.zero_grad()
-    moments: Any
-    weights, moments = sd.get_state_dict(state.model, state.optimizer)
-    # A weight that has never had a gradient has no slots.
-    stepped = {name.rpartition(".")[0] for name in shapes}
-    moments["state"] = {n: x for n, x in moments["state"].items() if f"optimizer.{n}" in stepped}
-    tensors = _flatten(state, weights, moments["state"])
+    blanks = [_blank_slots(state.model, optimizer, shapes) for optimizer in state.optimizers]
+    weights: dict[str, Any] = get_model_state_dict(state.model)
+    tensors = _flat_model(state, weights) | _flat_extras(state) | _flat_counters(state)
+    for blank in blanks:
+        tensors |= _flat_slots(blank["state"])
+    for name in (f"extra.{extra}" for extra in state.extras):
+        if name in shapes:  # A row of bytes may have had another length.
+            tensors[name] = torch.empty(shapes[name], dtype=torch.uint8)
+    _require_shapes(tensors, shapes)
+    read(tensors)
+
+    for alias, name in _aliases(state.model).items():
+        weights[alias] = weights[name]
+    set_model_state_dict(state.model, weights)
+    for optimizer, filled in zip(state.optimizers, blanks, strict=True):
+        _restore_optimizer(state.model, optimizer, filled, tensors)
+    for name, extra in state.extras.items():
+        _restore_extra(name, extra, tensors)
+    state.step = int(tensors["step"])
+    scale, good_steps = tensors["scaler"].tolist()
+    if state.scaler and scale:
+        state.scaler.scale = scale
+        state.scaler.good_steps = int(good_steps)
+
+
+def _blank_slots(model: nn.Module, optimizer: Optimizer, shapes: dict[str, Any]) -> dict[str, Any]:
+    """The optimizer's state dict, with slots to read into for the weights that have stored ones."""
+    # Only for a blank optimizer does PyTorch make slots for every weight.
+    optimizer.state.clear()
+    optimizer.zero_grad()
+    blank: dict[str, Any] = get_optimizer_state_dict(model, optimizer)
+    stored = {name.rpartition(".")[0] for name in shapes}  # No gradient yet means no slots.
+    slots: _Slots = blank.get("state", {})
+    blank["state"] = {name: slots[name] for name in slots if f"optimizer.{name}" in stored}
+    return blank
+
+
+def _require_shapes(tensors: Tensors, shapes: dict[str, Any]) -> None:
     for name in sorted({*tensors, *shapes}):
         there = list(shapes[name]) if name in shapes else "absent"
         here = list(tensors[name].shape) if name in tensors else "absent"
@@ -202,30 +325,39 @@ def _load(state: TrainState, shapes: dict[str, Any], read: Callable[[Tensors], o
                 f"{name} is {there} in the checkpoint, and {here} here. Load it into the model "
                 "and optimizer that saved it, with the same weights frozen."
             )
-    read(tensors)
-    for name, slots in moments["state"].items():  # Some optimizers count in plain numbers.
-        numbers = [slot for slot in slots if not isinstance(slots[slot], Tensor)]
-        slots |= {slot: tensors[f"optimizer.{name}.{slot}"].item() for slot in numbers}
-    weights |= {alias: weights[name] for alias, name in _aliases(state.model).items()}
-    sd.set_model_state_dict(state.model, weights)
-    if moments["state"]:
-        some = sd.StateDictOptions(strict=False)
-        sd.set_optimizer_state_dict(state.model, state.optimizer, moments, options=some)
-    else:
-        state.optimizer.state.clear()
-    state.step = int(tensors["step"])
-    scale, good_steps = tensors["scaler"].tolist()
-    if state.scaler and scale:
-        state.scaler.scale, state.scaler.good_steps = scale, int(good_steps)
+
+
+def _restore_optimizer(
+    model: nn.Module, optimizer: Optimizer, filled: dict[str, Any], tensors: Tensors
+) -> None:
+    if not filled["state"]:
+        optimizer.state.clear()
+        return
+    for name, slots in filled["state"].items():
+        for slot, value in slots.items():
+            if not isinstance(value, Tensor):  # Some optimizers count in plain numbers.
+                slots[slot] = tensors[f"optimizer.{name}.{slot}"].item()
+    set_optimizer_state_dict(model, optimizer, filled, options=StateDictOptions(strict=False))
+
+
+def _restore_extra(name: str, extra: Stateful, tensors: Tensors) -> None:
+    stored = _from_bytes(tensors[f"extra.{name}"])
+    keys = [key for key, value in extra.state_dict().items() if isinstance(value, Tensor)]
+    extra.load_state_dict(stored["rest"] | {key: tensors[f"extra.{name}.{key}"] for key in keys})
+    if isinstance(extra, LRScheduler):
+        for group, settings in zip(extra.optimizer.param_groups, stored["settings"], strict=True):
+            group.update(settings)
 
 
 def _aliases(model: nn.Module) -> dict[str, str]:
     """Each further name of a tied weight, with its first name."""
-    first: dict[Tensor, str] = {}
+    first_names: dict[Tensor, str] = {}
     aliases = {}
     for name, weight in model.named_parameters(remove_duplicate=False):
-        if first.setdefault(weight, name) != name:
-            aliases[_plain(name)] = _plain(first[weight])
+        if weight in first_names:
+            aliases[_plain(name)] = first_names[weight]
+        else:
+            first_names[weight] = _plain(name)
     return aliases
 
 

@@ -20,20 +20,26 @@ def raise_together(
 
     An error of type `catch` becomes a `UserError` of `message`, with the error in place of `{}`.
     """
-    mine: Exception | None = None
-    shared: Exception | None = None
     try:
         yield
     except UserError as error:
-        mine, shared = error, UserError(str(error))
+        raise _first_failure(UserError(str(error)), group) from error
     except catch as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-        mine, shared = error, UserError(message.replace("{}", cause))
+        raise _first_failure(UserError(message.replace("{}", cause)), group) from error
     except Exception as error:
-        mine, shared = error, RuntimeError(f"rank {dist.get_rank()} failed: {error!r}")
+        _failures(RuntimeError(f"rank {dist.get_rank()} failed: {error!r}"), group)
+        raise  # A bug keeps its own traceback.
+    if others := _failures(None, group):
+        raise others[0]
+
+
+def _first_failure(mine: Exception, group: dist.ProcessGroup | None) -> Exception:
+    return _failures(mine, group)[0]
+
+
+def _failures(mine: Exception | None, group: dist.ProcessGroup | None) -> list[Exception]:
+    """Tell the other ranks how this one fared, and learn which of them failed."""
     everyone: list[Exception | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, shared, group)
-    if mine and not isinstance(shared, UserError):
-        raise mine
-    if first := next(filter(None, everyone), None):
-        raise first from mine
+    dist.all_gather_object(everyone, mine, group)
+    return [failure for failure in everyone if failure is not None]

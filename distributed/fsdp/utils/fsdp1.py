@@ -10,7 +10,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import BackwardPrefetch, ShardingStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-_PREFETCH = {"pre": BackwardPrefetch.BACKWARD_PRE, "post": BackwardPrefetch.BACKWARD_POST}
+_PREFETCH = {
+    "pre": BackwardPrefetch.BACKWARD_PRE,
+    "post": BackwardPrefetch.BACKWARD_POST,
+    "none": None,
+}
 
 
 def wrap(
@@ -37,20 +41,24 @@ def wrap(
     else:
         strategy = ShardingStrategy.SHARD_GRAD_OP
     types = mp_policy or fsdp.MixedPrecisionPolicy()
-    gpu = mesh.device_type == "cuda"
+    precision = fsdp.MixedPrecision(
+        param_dtype=types.param_dtype, reduce_dtype=types.reduce_dtype, cast_forward_inputs=True
+    )
+    offload = fsdp.CPUOffload(offload_params=isinstance(offload_policy, fsdp.CPUOffloadPolicy))
+    device = torch.device(mesh.device_type)
+    if device.type == "cuda":
+        device = torch.device("cuda", torch.cuda.current_device())
 
     def wrapped(unit: nn.Module) -> FSDP:
         materialize(unit)
         return FSDP(
             unit,
             device_mesh=mesh,
-            device_id=torch.cuda.current_device() if gpu else torch.device(mesh.device_type),
+            device_id=device,
             sharding_strategy=strategy,
-            mixed_precision=fsdp.MixedPrecision(
-                types.param_dtype, types.reduce_dtype, cast_forward_inputs=True
-            ),
-            cpu_offload=fsdp.CPUOffload(isinstance(offload_policy, fsdp.CPUOffloadPolicy)),
-            backward_prefetch=_PREFETCH.get(backward_prefetch or "pre"),
+            mixed_precision=precision,
+            cpu_offload=offload,
+            backward_prefetch=_PREFETCH[backward_prefetch or "pre"],
             limit_all_gathers=limit_all_gathers,
             use_orig_params=True,  # Decay groups, frozen weights and compile all need it.
         )

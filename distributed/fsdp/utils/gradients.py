@@ -16,18 +16,28 @@ from .errors import UserError
 _Batch = TypeVar("_Batch")
 
 
-def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    """Optimizer groups that spare biases and norms: by name, since FSDP1 flattens all shapes."""
+def decay_groups(
+    model: nn.Module, weight_decay: float, without: Iterable[Tensor] = ()
+) -> list[dict[str, Any]]:
+    """Optimizer groups that spare biases and norms: by name, since FSDP1 flattens all shapes.
+
+    The weights in `without` are left out, for another group or optimizer to take.
+    """
     spared = {
         weight
         for module in model.modules()
         for name, weight in module.named_parameters(recurse=False)
         if name == "bias" or "Norm" in type(module).__name__
     }
-    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    left_out = set(without)
+    trainable = [
+        weight for weight in model.parameters() if weight.requires_grad and weight not in left_out
+    ]
+    decayed = [weight for weight in trainable if weight not in spared]
+    undecayed = [weight for weight in trainable if weight in spared]
     return [
-        {"params": [w for w in trainable if w not in spared], "weight_decay": weight_decay},
-        {"params": [w for w in trainable if w in spared], "weight_decay": 0.0},
+        {"params": decayed, "weight_decay": weight_decay},
+        {"params": undecayed, "weight_decay": 0.0},
     ]
 
 
@@ -51,8 +61,9 @@ def accumulate(
         raise UserError("FSDP1 with CPU offload keeps only the last micro-batch. Use FSDP2.")
     for number, batch in enumerate(batches, 1):
         if several and isinstance(model, FSDPModule):
-            model.set_requires_all_reduce(number == len(batches))
-            model.set_reshard_after_backward(number == len(batches) or not keep_gathered)
+            is_last = number == len(batches)
+            model.set_requires_all_reduce(is_last)
+            model.set_reshard_after_backward(is_last or not keep_gathered)
         yield batch
 
 
@@ -62,10 +73,12 @@ def clip_gradients(
     """Undo `loss_scale`, and clip to `max_norm` unless that is 0. Returns the global norm."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     gradients = local_gradients(weights)
-    for gradient in gradients if loss_scale != 1 else []:
-        gradient /= loss_scale
+    if loss_scale != 1:
+        for gradient in gradients:
+            gradient /= loss_scale
     shards, device = _layout(model, weights[0])
-    norm = global_norm(gradients, norm_type, dist.get_world_size() // shards, device)
+    replicas = dist.get_world_size() // shards
+    norm = global_norm(gradients, norm_type, replicas=replicas, device=device)
     if max_norm:  # On the gradients' device, which with CPU offload is the host.
         nn.utils.clip_grads_with_norm_(weights, max_norm, norm.to(weights[0].device))
     return norm
@@ -78,8 +91,10 @@ def _layout(model: nn.Module, weight: Tensor) -> tuple[int, torch.device]:
         sizes = [mesh.size(dim) for dim, how in enumerate(weight.placements) if how.is_shard()]
         return math.prod(sizes), torch.device(mesh.device_type)
     if isinstance(model, FullyShardedDataParallel):
-        whole = model.sharding_strategy == ShardingStrategy.NO_SHARD
-        return 1 if whole else model.world_size, model.compute_device  # type: ignore[return-value]
+        wrapper: Any = model  # It makes its attributes at run time.
+        if wrapper.sharding_strategy == ShardingStrategy.NO_SHARD:
+            return 1, wrapper.compute_device
+        return wrapper.world_size, wrapper.compute_device
     return 1, weight.device
 
 
@@ -97,10 +112,13 @@ def global_norm(
     Name the `device`, or a rank that holds no gradient would reduce on the CPU, and hang.
     """
     # An fp32 norm loses digits on a long tensor, and with them its independence of the sharding.
-    pieces = [piece for part in gradients for piece in part.flatten().split(2**20) if len(piece)]
+    pieces: list[Tensor] = []
+    for gradient in gradients:
+        if gradient.numel():
+            pieces += gradient.flatten().split(2**20)
     norm = nn.utils.get_total_norm(pieces, norm_type).to(device, torch.float64)
     if norm_type == math.inf:
-        norm = norm.nan_to_num(math.inf, math.inf)  # MAX may overlook a NaN.
+        norm = norm.nan_to_num(nan=math.inf, posinf=math.inf)  # MAX may overlook a NaN.
         dist.all_reduce(norm, dist.ReduceOp.MAX)
         return norm.float()
     power = norm**norm_type / replicas

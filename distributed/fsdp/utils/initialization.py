@@ -4,6 +4,7 @@ import copy
 import mmap
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,10 +24,9 @@ def materializer(model: nn.Module, seed: int) -> Callable[[nn.Module], None]:
     def materialize(unit: nn.Module) -> None:
         for tensor in _tensors(unit).values():
             if tensor.is_meta:
-                torch.utils.swap_tensors(tensor, _fresh(skeleton, names[id(tensor)], seed))
-            if (
-                type(tensor) is nn.Parameter
-            ):  # A file may hold a transposed view, which FSDP refuses.
+                torch.utils.swap_tensors(tensor, draw_fresh(skeleton, names[id(tensor)], seed))
+            if type(tensor) is nn.Parameter:  # An inner unit's are sharded already.
+                # A file may hold a transposed view, which FSDP refuses.
                 tensor.data = tensor.data.float().contiguous()
 
     return materialize
@@ -41,13 +41,14 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
-def _fresh(skeleton: nn.Module, name: str, seed: int) -> Tensor:
-    """What no initializer writes shows as NaN or, in a type without one, as the filling."""
-    tensor = _draw(skeleton, name, seed, 0)
+def draw_fresh(skeleton: nn.Module, name: str, seed: int) -> Tensor:
+    """The tensor `name` of a model on the meta device, as that model would initialize it."""
+    tensor = _draw(skeleton, name, seed, filling=0)
+    # What no initializer writes shows as NaN or, in a type without one, as the filling.
     if tensor.is_floating_point():
         written = not tensor.max().isnan()
     else:
-        written = tensor.equal(_draw(skeleton, name, seed, 1))
+        written = tensor.equal(_draw(skeleton, name, seed, filling=1))
     if not written:
         raise UserError(
             f"nothing initializes {name}. Set it in its module's reset_parameters, or give the "
@@ -64,24 +65,34 @@ def _draw(skeleton: nn.Module, name: str, seed: int, filling: int) -> Tensor:
     initializes itself. Parents have the last word: GPT-2 scales its projections that way.
     """
     *path, leaf = name.split(".")
-    modules = [skeleton.get_submodule(".".join(path[:end])) for end in range(len(path), -1, -1)]
-    absent = getattr(modules[0], leaf)
+    lineage = [skeleton]
+    for part in path:
+        lineage.append(lineage[-1].get_submodule(part))
+    owner = lineage[-1]
+    placeholder = getattr(owner, leaf)
+
     # Memory of its own: freed on the heap, between shards that stay, it would not be returned.
-    memory = mmap.mmap(-1, absent.nbytes, flags=mmap.MAP_PRIVATE)
-    tensor = torch.frombuffer(memory, dtype=absent.dtype).view(absent.shape)
-    tensor = tensor.fill_(torch.nan if absent.is_floating_point() else filling).detach()
-    if isinstance(absent, nn.Parameter):
-        tensor = nn.Parameter(tensor, absent.requires_grad)
-    setattr(modules[0], leaf, tensor)
-    # Composer's hook, else transformers', which has no public way to initialize one module.
-    initialize = getattr(skeleton, "param_init_fn", getattr(skeleton, "_init_weights", None))
+    memory = mmap.mmap(-1, placeholder.nbytes, flags=mmap.MAP_PRIVATE)
+    tensor = torch.frombuffer(memory, dtype=placeholder.dtype).view(placeholder.shape).detach()
+    tensor.fill_(torch.nan if tensor.is_floating_point() else filling)
+    if isinstance(placeholder, nn.Parameter):
+        tensor = nn.Parameter(tensor, requires_grad=placeholder.requires_grad)
+
+    setattr(owner, leaf, tensor)
     torch.manual_seed(derive_seed(seed, name))
-    for module in modules:
-        if initialize:
-            initialize(module)
-        # nn.MultiheadAttention has only the private spelling.
-        elif reset := getattr(module, "reset_parameters", getattr(module, "_reset_parameters", 0)):
-            reset()  # type: ignore[operator]
-    tensor = getattr(modules[0], leaf)
-    setattr(modules[0], leaf, absent)
+    for module in reversed(lineage):
+        _initialize(module, skeleton)
+    tensor = getattr(owner, leaf)  # An initializer may have replaced it.
+    setattr(owner, leaf, placeholder)
     return tensor
+
+
+def _initialize(module: Any, root: Any) -> None:
+    if hasattr(root, "param_init_fn"):  # Composer's hook.
+        root.param_init_fn(module)
+    elif hasattr(root, "_init_weights"):  # transformers has no public way for one module.
+        root._init_weights(module)
+    elif hasattr(module, "reset_parameters"):
+        module.reset_parameters()
+    elif hasattr(module, "_reset_parameters"):  # nn.MultiheadAttention has only this spelling.
+        module._reset_parameters()

@@ -37,8 +37,9 @@ bfSixteen_working = Precision(torch.float32, torch.bfloat16)
 def choose_precision(compute: str, reduce: str, device: torch.device) -> Precision:
     """`compute` may be auto: bf16 on a GPU that has it, else fp32."""
     gpu = device.type == "cuda"
-    absent = not torch.cuda.is_available()  # A plan for a GPU elsewhere takes it to have bf16.
-    native_bf16 = gpu and (absent or torch.cuda.is_bf16_supported(including_emulation=False))
+    native_bf16 = gpu  # A plan for a GPU elsewhere takes it to have bf16.
+    if gpu and torch.cuda.is_available():
+        native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     if compute == "auto":
         compute = "bf16" if native_bf16 else "fp32"
     if gpu and not native_bf16 and "bf16" in (compute, reduce):
@@ -58,7 +59,8 @@ class LossScaler:
 
     def accepts(self, norm: torch.Tensor) -> bool:
         """Whether to take this step: not after an overflow. Adjusts the scale for the next."""
-        self.update(finite := math.isfinite(norm.item()))
+        finite = math.isfinite(norm.item())
+        self.update(finite)
         return finite
 
     def update(self, finite: bool) -> None:

@@ -65,7 +65,6 @@ def say(message: str) -> None:
     """Print on rank 0. Neither an ASCII terminal nor a closed one stops a run."""
     if dist.get_rank() == 0:
         encoding = sys.stdout.encoding or "utf-8"
+        printable = as_text(message).encode(encoding, "backslashreplace").decode(encoding)
         with suppress(OSError):
-            print(
-                as_text(message).encode(encoding, "backslashreplace").decode(encoding), flush=True
-            )
+            print(printable, flush=True)

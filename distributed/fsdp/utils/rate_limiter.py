@@ -20,7 +20,9 @@ def limit_inflight_gathers(model: nn.Module, units: list[nn.Module], limit: int)
     nesting = Counter(module for unit in units for module in unit.modules())
 
     def following(order: list[Any], unit: nn.Module) -> list[Any]:
-        return order[order.index(unit) + 1 :][: max(0, limit - nesting[unit])]
+        room = max(0, limit - nesting[unit])
+        later = order[order.index(unit) + 1 :]
+        return later[:room]
 
     def set_prefetch_lists(*_: object) -> None:
         for hook in hooks:

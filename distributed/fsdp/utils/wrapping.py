@@ -68,7 +68,7 @@ def find_units(model: nn.Module, policy: Policy) -> list[nn.Module]:
         if not (size and called and whole):
             continue
         verdict = getattr(module, "_fsdp_wrap", policy(Candidate(name, module, size)))
-        if verdict and isinstance(verdict, dict):
+        if isinstance(verdict, dict) and verdict:
             raise UserError(f"{name} asks for FSDP settings of its own. Return True or False.")
         if verdict:
             units.append(module)
@@ -96,9 +96,13 @@ def select_units(
         return []
     if wrap == "size":
         policy = by_size(min_params or 1_000_000)
+    elif own_rule := getattr(model, "fsdp_wrap_fn", None):
+        policy = by_function(own_rule)
     else:
-        policy = by_function(getattr(model, "fsdp_wrap_fn", lambda m: isinstance(m, block)))
-    return find_units(model, all_of(policy, by_depth(max_depth)) if max_depth else policy)
+        policy = by_function(lambda module: isinstance(module, block))
+    if max_depth:
+        policy = all_of(policy, by_depth(max_depth))
+    return find_units(model, policy)
 
 
 def _inner_first(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

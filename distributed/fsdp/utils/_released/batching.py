@@ -11,10 +11,11 @@ from ..data.batching import IGNORE, Batch, Example, MakeExample, collate
 class Batches(batching.Batches):
     def __init__(self, dataset: Dataset, make_example: MakeExample, args: Namespace, train: bool):
         if train:
-            sizes = args.batch_size, args.global_batch_size, args.seed
+            sizes = {"global_batch_size": args.global_batch_size, "seed": args.seed}
+            sizes["batch_size"] = args.batch_size
         else:
-            sizes = args.test_batch_size, None, None
-        super().__init__(make_example, args.device, args.max_length, dataset, *sizes)
+            sizes = {"batch_size": args.test_batch_size}
+        super().__init__(make_example, args.device, args.max_length, dataset, **sizes)
 
     def _read(self, numbers: list[int]) -> list[dict[str, Any]]:
         return [self.dataset[number] for number in numbers]

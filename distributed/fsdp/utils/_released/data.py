@@ -13,10 +13,15 @@ class Data(NamedTuple):
 
 
 def load(args: Namespace, tokenizer: Any, tokenize: Tokenize, **settings: Any) -> Data:
-    names = "train_data", "val_data", "dataset_config", "train_split", "val_split"
-    places: Any = [getattr(args, name, None) for name in names]
-    columns = tuple(vars(args)[name] for name in ("text_column", "summary_column") if name in args)
-    sources = Sources(*places)._replace(
-        columns=columns, validation_only=getattr(args, "eval_only", False)
+    flags = vars(args)
+    sources = Sources(
+        train=flags.get("train_data"),
+        validation=flags.get("val_data"),
+        config=flags.get("dataset_config"),
+        train_split=flags.get("train_split"),
+        validation_split=flags.get("val_split"),
+        columns=tuple(flags[name] for name in ("text_column", "summary_column") if name in flags),
+        validation_only=flags.get("eval_only", False),
     )
-    return Data(*load_splits(sources, tokenizer, tokenize, **settings)[:3])
+    splits = load_splits(sources, tokenizer, tokenize, **settings)
+    return Data(splits.train, splits.validation, splits.digest)

@@ -1,4 +1,5 @@
 from ..errors import UserError
 from ..initialization import derive_seed
 from ..ranks import gather, host_group, local_rank, local_ranks, make_mesh, say, together
-from ..run.launching import launch, select_device
+from ..run.launching import launch
+from .run.launching import select_device

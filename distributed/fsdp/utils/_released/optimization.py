@@ -2,6 +2,7 @@ from argparse import Namespace
 
 from ..gradients import decay_groups, global_norm, local_gradients
 from ..run import schedule
+from .run.schedule import learning_rate
 
 
 class Schedule:
@@ -12,8 +13,15 @@ class Schedule:
 
     def lr(self, step: int) -> float:
         args = self._args
-        shape = args.lr, args.lr_schedule, args.warmup_steps, args.gamma
-        return schedule.learning_rate(step, self.last_step, self._steps_per_epoch, *shape)
+        return learning_rate(
+            step,
+            self.last_step,
+            self._steps_per_epoch,
+            lr=args.lr,
+            shape=args.lr_schedule,
+            warmup_steps=args.warmup_steps,
+            gamma=args.gamma,
+        )
 
     def due(self, step: int, every: int) -> bool:
         return every > 0 and step % every == 0 and step < self.last_step

@@ -2,8 +2,9 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import fields
 
-from ..run import parsing, settling
-from ..run.flags import Flags, at_least
+from ..run.flags import Flags
+from ..run.parsing import at_least, make_parser
+from .run.settling import settle_layout
 
 # A script written against this module would accept a later flag, and ignore it.
 _FLAGS = """
@@ -19,10 +20,10 @@ _FLAGS = """
 
 def shared_parser(description: str | None, model: str, lr: float) -> argparse.ArgumentParser:
     flags = [flag for flag in fields(Flags) if flag.name in _FLAGS.split()]
-    return parsing.make_parser(flags, description, {"model": model, "lr": lr})
+    return make_parser(flags, description, {"model": model, "lr": lr})
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
-    settling.settle_layout(args)
+    settle_layout(args)
     return args

@@ -1,1 +1,2 @@
-from ..run.plan import Plan, describe, make_plan
+from ..run.plan import Plan, make_plan
+from .run.plan import describe

@@ -4,8 +4,9 @@ from typing import Any
 
 from ..checkpoint import TrainState
 from ..ranks import gather
-from ..run import saving, stopping
+from ..run import stopping
 from ..run.manifest import Manifest
+from .run import saving
 
 
 class Checkpoints(saving.Checkpoints):

@@ -33,4 +33,4 @@ def open_model(model_class: type[PreTrainedModel], args: Namespace) -> Any:
 def _kind(model_class: type, config: Any) -> str | None:
     if model_class.__name__.endswith("ForMaskedLM") and not config.is_encoder_decoder:
         return "AutoModelForMaskedLM"
-    return architectures._kind(config)
+    return architectures.auto_class_name(config)

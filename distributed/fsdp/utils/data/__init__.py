@@ -2,6 +2,7 @@
 
 from .batching import IGNORE, Batch, Batches, Example
 from .encoding import frame, in_groups, pack, truncated
+from .instructions import tokenize_chat
 from .masking import mask_tokens
 from .records import Document
 from .tokens import Sources, Splits, load_splits

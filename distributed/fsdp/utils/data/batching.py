@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 import torch.distributed as dist
 from datasets import Dataset
 from torch import Tensor
 
+from . import _groups
 from .progress import progress
 
 IGNORE = -100  # The label of a position that has no target.
 _POOL = 50  # Batches sorted by length together. More would pad less, and shuffle less.
+_USUAL_KEYS = "input_ids", "decoder_input_ids", "labels"
 
-Example = dict[str, Any]  # Lists or arrays of token ids.
+Example = dict[str, Any]  # Lists or arrays of token ids, and any fields of one's own.
 MakeExample = Callable[[dict[str, Any], np.random.Generator], Example]
 
 
@@ -31,45 +32,86 @@ class Batch:
     positions: Tensor  # The places in the flattened output that have a target.
     targets: Tensor
     rows: list[int]  # Indices into the data set.
-    lengths: list[tuple[int, int]]  # Each row's real input and decoder tokens.
+    lengths: list[tuple[int, int]]  # Each example's real input and decoder tokens.
+    # The examples' other keys: numbers as a tensor, padded with 0, and all else as a list.
+    fields: dict[str, Any] = field(default_factory=dict)
 
     @property
     def tokens(self) -> int:
-        return sum(map(sum, self.lengths))
+        return sum(inputs + decoded for inputs, decoded in self.lengths)
 
 
 def collate(examples: list[Example], rows: list[int], device: torch.device, limit: int) -> Batch:
     """Pad to the longest row; on a GPU to a multiple of 8, where that is within `limit`."""
-    gpu = device.type != "cpu"
 
-    def pad(key: str, value: int) -> Tensor:
-        values = [example[key] for example in examples] or [[value]]
-        width = max(map(len, values))
-        if gpu and width + -width % 8 <= limit:
-            width += -width % 8
-        padded = np.full((len(values), width), value)
-        for place, row in zip(padded, values, strict=True):
-            place[: len(row)] = row
-        return torch.from_numpy(padded)
+    def padded(key: str, padding: int) -> Tensor:
+        sequences = [example[key] for example in examples] or [[padding]]
+        return _pad(sequences, padding, np.int64, device, limit)
 
-    def send(tensor: Tensor) -> Tensor:
-        return tensor.pin_memory().to(device, non_blocking=True) if gpu else tensor
-
-    lengths = [(len(e["input_ids"]), len(e.get("decoder_input_ids", ()))) for e in examples]
-    input_ids, labels = pad("input_ids", 0), pad("labels", IGNORE).flatten()
-    mask = torch.arange(input_ids.shape[1]) < torch.tensor([n for n, _ in lengths] or [1])[:, None]
+    lengths = [
+        (len(example["input_ids"]), len(example.get("decoder_input_ids", ())))
+        for example in examples
+    ]
+    input_ids = padded("input_ids", padding=0)
+    real_tokens = torch.tensor([inputs for inputs, _ in lengths] or [1])
+    mask = torch.arange(input_ids.shape[1]) < real_tokens[:, None]
+    labels = padded("labels", padding=IGNORE).flatten()
     # Found on the host, since a device would have to be waited for to learn their number.
     positions = (labels != IGNORE).nonzero().flatten()
-    has_decoder = all(decoder for _, decoder in lengths)
+    decoder_input_ids = None
+    if all(decoded for _, decoded in lengths):
+        decoder_input_ids = _send(padded("decoder_input_ids", padding=0), device)
     return Batch(
-        input_ids=send(input_ids),
-        attention_mask=None if mask.all() else send(mask),
-        decoder_input_ids=send(pad("decoder_input_ids", 0)) if has_decoder else None,
-        positions=send(positions),
-        targets=send(labels[positions]),
+        input_ids=_send(input_ids, device),
+        attention_mask=None if mask.all() else _send(mask, device),
+        decoder_input_ids=decoder_input_ids,
+        positions=_send(positions, device),
+        targets=_send(labels[positions], device),
         rows=rows,
         lengths=lengths,
+        fields=_own_fields(examples, device, limit),
     )
+
+
+def _pad(
+    sequences: list[Any], padding: int, dtype: Any, device: torch.device, limit: int
+) -> Tensor:
+    width = max(map(len, sequences))
+    aligned = 8 * math.ceil(width / 8)
+    if device.type != "cpu" and aligned <= limit:
+        width = aligned
+    table = np.full((len(sequences), width), padding, dtype)
+    for row, sequence in zip(table, sequences, strict=True):
+        row[: len(sequence)] = sequence
+    return torch.from_numpy(table)
+
+
+def _send(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def _own_fields(examples: list[Example], device: torch.device, limit: int) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key in dict.fromkeys(key for example in examples for key in example):
+        if key in _USUAL_KEYS:
+            continue
+        values: list[Any] = [example.get(key) for example in examples]
+        try:
+            numbers = np.hstack(values)
+        except ValueError:  # They are nested unevenly.
+            numbers = np.array([None])
+        dtype = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float32}.get(
+            numbers.dtype.kind
+        )
+        if dtype is None:
+            fields[key] = values
+        elif np.ndim(values[0]) == 1:
+            fields[key] = _send(_pad(values, 0, dtype, device, limit), device)
+        else:
+            fields[key] = _send(torch.from_numpy(np.array(values, dtype)), device)
+    return fields
 
 
 class Batches:
@@ -91,19 +133,25 @@ class Batches:
         seed: int | None = None,
     ):
         self.dataset = dataset
-        self._make_example, self._device, self._max_length = make_example, device, max_length
-        self._micro_size, self._seed = batch_size, seed
+        self._make_example = make_example
+        self._device = device
+        self._max_length = max_length
+        self._micro_size = batch_size
         self._size = global_batch_size or batch_size * dist.get_world_size()
-        self._ready: dict[int, list[Batch]] = {}
+        self._seed = seed
         self.steps_per_epoch = math.ceil(len(dataset) / self._size)
-        self._lengths = dataset.select_columns("length").with_format("arrow")[:][0].to_numpy()
-        self._arrow, self._epoch = dataset.with_format("arrow"), -1
+
+        self._arrow = dataset.with_format("arrow")
+        self._lengths = self._arrow.select_columns("length")[:]["length"].to_numpy()
+        self._epoch = -1  # That of `_order`.
+        self._prepared: dict[int, list[Batch]] = {}
 
     def rows(self, step: int) -> np.ndarray:
         """The global batch of `step`, counted from 1."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, self._arrange(epoch)
+            self._epoch = epoch
+            self._order = self._arrange(epoch)
         return self._order[index * self._size : (index + 1) * self._size]
 
     def _arrange(self, epoch: int) -> np.ndarray:
@@ -121,28 +169,49 @@ class Batches:
 
     def at(self, step: int) -> list[Batch]:
         """This rank's micro-batches. All ranks get equally many, or FSDP would hang."""
-        return self._ready.pop(step, None) or list(self._make(step))
+        return self._prepared.pop(step, None) or list(self._make(step))
 
     def prepare(self, step: int) -> None:
         """Make what `at(step)` will return now, while the device is busy."""
-        self._ready = {step: self.at(step)}
+        self._prepared = {step: self.at(step)}
 
     def _make(self, step: int) -> Iterator[Batch]:
-        rows, ranks = self.rows(step), dist.get_world_size()
+        rows = self.rows(step)
+        ranks = dist.get_world_size()
         calls = math.ceil(len(rows) / (self._micro_size * ranks))
-        draw = [0, 0] if self._seed is None else [self._seed, self._epoch + 1]
         for share in np.array_split(rows, calls * ranks)[dist.get_rank() :: ranks]:
-            examples = [
-                self._make_example(row, np.random.default_rng([*draw, number, 1]))
-                for number, row in zip(share.tolist(), self._read(share.tolist()), strict=True)
-            ]
-            yield collate(examples, share.tolist(), self._device, self._max_length)
+            if len(share):
+                yield self._collate(share.tolist())
+            else:
+                yield self._filler(like=int(rows[0]))
+
+    def _collate(self, numbers: list[int]) -> Batch:
+        return collate(self._examples(numbers), numbers, self._device, self._max_length)
+
+    def _filler(self, like: int) -> Batch:
+        """One token and no target. It has the fields of a real row, so that a loss finds them."""
+        filler = collate([], [], self._device, self._max_length)
+        real = _own_fields(self._examples([like])[:1], self._device, self._max_length)
+        for key, value in real.items():
+            if isinstance(value, Tensor):
+                shape = filler.input_ids.shape if value.ndim == 2 else value.shape
+                value = value.new_zeros(shape)
+            filler.fields[key] = value
+        return filler
+
+    def _examples(self, numbers: list[int]) -> list[Example]:
+        draw = [0, 0] if self._seed is None else [self._seed, self._epoch + 1]
+        examples = []
+        for number, row in zip(numbers, self._read(numbers), strict=True):
+            random = np.random.default_rng([*draw, number, 1])
+            examples += [self._make_example(part, random) for part in _groups.split(row)]
+        return examples
 
     def _read(self, numbers: list[int]) -> list[dict[str, Any]]:
         """As `dataset[number]`, but with arrays for lists, which are slow to make."""
-        table = self._arrow[numbers] if numbers else pa.table({})
-        rows = zip(*(column.to_numpy() for column in table.columns), strict=True)
-        return [dict(zip(table.column_names, row, strict=True)) for row in rows]
+        table = self._arrow[numbers]
+        columns = {name: table[name].to_numpy() for name in table.column_names}
+        return [{name: columns[name][at] for name in columns} for at in range(len(numbers))]
 
     def __iter__(self) -> Iterator[Batch]:
         """This rank's micro-batches of one epoch, with a report of progress if they take long."""

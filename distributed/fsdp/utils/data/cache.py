@@ -26,8 +26,7 @@ def entry(*parts: object) -> Path:
 
 def checksums(files: list[Path]) -> list[str]:
     """The files are read only if one has changed. No program can set `ctime` back."""
-    stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)]
-    memo = entry(list(map(os.path.abspath, files)), stamps).with_suffix(".sums")
+    memo = entry([_stamp(file) for file in files]).with_suffix(".sums")
     with suppress(OSError, ValueError):
         return json.loads(memo.read_text())
     found = list(map(_checksum, files))
@@ -36,13 +35,19 @@ def checksums(files: list[Path]) -> list[str]:
     return found
 
 
+def _stamp(file: Path) -> object:
+    about = file.stat()
+    return os.path.abspath(file), about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns
+
+
 def describe_tokenizer(tokenizer: Any) -> object:
     """All that decides its tokens: what it would save, its plain settings, and its code."""
     tokenizer("")  # Any call clears a saved truncation and padding, which would change the files.
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         saved = [_checksum(path) for path in sorted(Path(folder).rglob("*")) if path.is_file()]
-    plain = {name: x for name, x in vars(tokenizer).items() if isinstance(x, bool | int | str)}
+    settings = vars(tokenizer).items()
+    plain = {name: value for name, value in settings if isinstance(value, bool | int | str)}
     plain.pop("name_or_path", None)
     return saved, plain, [metadata.version(name) for name in ("transformers", "tokenizers")]
 
@@ -58,7 +63,8 @@ def find(place: Path) -> dict[str, Any] | None:
 
 def store(place: Path, tables: Iterable[pa.Table], notes: list[str]) -> dict[str, Any]:
     """Write one or more tables, and then the `notes`, to which making the tables may add."""
-    digest, writer = hashlib.sha256(), None
+    digest = hashlib.sha256()
+    writer = None
     with _writing(place.with_suffix(".arrow")) as draft, draft.open("wb") as file:
         for table in _joined(tables):
             writer = writer or pa.ipc.new_stream(file, table.schema)
@@ -76,12 +82,15 @@ def read(place: Path) -> pa.Table:
 
 
 def _joined(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    waiting, size = [], 0
+    waiting = []
+    size = 0
     for table in tables:
         waiting.append(table)
-        if (size := size + table.nbytes) >= _BATCH_BYTES:
+        size += table.nbytes
+        if size >= _BATCH_BYTES:
             yield pa.concat_tables(waiting).combine_chunks()
-            waiting, size = [], 0
+            waiting = []
+            size = 0
     if waiting:
         yield pa.concat_tables(waiting).combine_chunks()
 
@@ -89,10 +98,13 @@ def _joined(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
 def _token_bytes(rows: pa.RecordBatch) -> bytes:
     """Row by row, each list's length and then its ids, as int32. Checkpoints hold the digest."""
     lists = [column for column in rows.columns if column.type == pa.list_(pa.int32())]
-    by_row = np.arange(len(lists) * len(rows)).reshape(len(lists), -1).T.flatten()
-    ordered = pa.concat_arrays(lists).take(by_row) if lists[1:] else lists[0]
+    ordered = lists[0]
+    if len(lists) > 1:
+        row_by_row = np.arange(len(lists) * len(rows)).reshape(len(lists), -1).T.flatten()
+        ordered = pa.concat_arrays(lists).take(row_by_row)
     lengths = ordered.value_lengths().to_numpy()
-    return np.insert(ordered.flatten().to_numpy(), lengths.cumsum() - lengths, lengths).tobytes()
+    starts = lengths.cumsum() - lengths
+    return np.insert(ordered.flatten().to_numpy(), starts, lengths).tobytes()
 
 
 def _checksum(path: Path) -> str:

@@ -13,18 +13,23 @@ _PACKAGES = ["", "asyncio", "collections", "email", "http", "importlib", "loggin
 
 def summaries() -> Iterator[Document]:
     """Standard-library docstrings: the body is the text, and the first line its summary."""
-    library, seen = Path(sysconfig.get_path("stdlib")), set()
-    for path in (path for name in _PACKAGES for path in sorted((library / name).glob("*.py"))):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(path.read_bytes())
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-                head, _, body = (ast.get_docstring(node) or "").partition("\n\n")
-                text = " ".join(body.split())
-                if "\n" not in head and 15 <= len(head) < len(text) and text not in seen:
-                    seen.add(text)
-                    yield Document(text, head)
+    seen = set()
+    for docstring in _docstrings():
+        summary, _, body = docstring.partition("\n\n")
+        text = " ".join(body.split())
+        if "\n" not in summary and 15 <= len(summary) < len(text) and text not in seen:
+            seen.add(text)
+            yield Document(text, summary)
+
+
+def _docstrings() -> Iterator[str]:
+    for package in _PACKAGES:
+        for path in sorted(Path(sysconfig.get_path("stdlib"), package).glob("*.py")):
+            with warnings.catch_warnings(action="ignore"):
+                tree = ast.parse(path.read_bytes())
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                    yield ast.get_docstring(node) or ""
 
 
 def prose() -> Iterator[Document]:

@@ -1,7 +1,7 @@
 """From documents to token ids, framed as the tokenizer's model was trained."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .records import Document
 
@@ -10,11 +10,11 @@ _GROUP = 2**20  # Characters.
 
 def frame(tokenizer: Any, target: bool = False) -> tuple[list[int], list[int]]:
     """The special tokens that the tokenizer puts before and after a text, or a `target`."""
-    found = tokenizer(**{"text_target" if target else "text": "a"}, return_special_tokens_mask=True)
-    ids, special = found["input_ids"], found["special_tokens_mask"]
-    if all(special):
+    found = _call(tokenizer, "a", target=target, return_special_tokens_mask=True)
+    ordinary = [at for at, special in enumerate(found["special_tokens_mask"]) if not special]
+    if not ordinary:
         return [], []
-    return ids[: special.index(0)], ids[len(ids) - special[::-1].index(0) :]
+    return found["input_ids"][: ordinary[0]], found["input_ids"][ordinary[-1] + 1 :]
 
 
 def encode(tokenizer: Any, texts: list[str], target: bool = False) -> list[list[int]]:
@@ -24,32 +24,44 @@ def encode(tokenizer: Any, texts: list[str], target: bool = False) -> list[list[
         # Working out each token's offsets, as the usual call does, takes much of its time.
         found = tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in found]
-    return tokenizer(
-        **{"text_target" if target else "text": texts}, add_special_tokens=False
-    ).input_ids
+    return _call(tokenizer, texts, target=target, add_special_tokens=False).input_ids
+
+
+def _call(tokenizer: Any, text: str | list[str], target: bool, **options: Any) -> Any:
+    if target:
+        return tokenizer(text_target=text, **options)
+    return tokenizer(text, **options)
+
+
+class _Truncated(NamedTuple):
+    ids: list[int]
+    was_cut: bool
 
 
 def truncated(
     tokenizer: Any, texts: list[str], limit: int, target: bool = False
-) -> Iterator[tuple[list[int], bool]]:
-    """Each text in at most `limit` tokens, frame and end token included; and whether it was cut."""
-    first, last = frame(tokenizer, target)
+) -> Iterator[_Truncated]:
+    """Each text in at most `limit` tokens, frame and end token included."""
+    first, last = frame(tokenizer, target=target)
     last = last or [tokenizer.eos_token_id]
     room = max(0, limit - len(first) - len(last))
     # No token is 100 characters long, so the rest of a huge text need not be tokenized.
-    for ids in encode(tokenizer, [text[: 100 * limit] for text in texts], target):
-        yield first + ids[:room] + last, len(ids) > room
+    beginnings = [text[: 100 * limit] for text in texts]
+    for ids in encode(tokenizer, beginnings, target=target):
+        yield _Truncated(first + ids[:room] + last, was_cut=len(ids) > room)
 
 
 def in_groups(documents: Iterable[Document]) -> Iterator[list[Document]]:
     """Groups large enough for the tokenizer to be fast, and small enough to keep memory flat."""
-    group, size = [], 0
+    group = []
+    size = 0
     for document in documents:
         group.append(document)
         size += 100 + len(document.text) + len(document.summary)
         if size > _GROUP:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     if group:
         yield group
 
@@ -61,10 +73,14 @@ def pack(
     tokens: list[int] = []
     begins = True
     for group in in_groups(documents):
-        for document, ids in zip(group, encode(tokenizer, [x.text for x in group]), strict=True):
-            tokens += start if begins else ()
+        encoded = encode(tokenizer, [document.text for document in group])
+        for document, ids in zip(group, encoded, strict=True):
+            if begins:
+                tokens += start
             tokens += ids
-            tokens += [end] * (begins := document.ends)
+            if document.ends:
+                tokens.append(end)
+            begins = document.ends
         whole = len(tokens) - len(tokens) % size
         yield from (tokens[at : at + size] for at in range(0, whole, size))
         del tokens[:whole]

@@ -1,13 +1,14 @@
 """Read one file as people really save it, in constant memory. Nothing is guessed silently."""
 
+import codecs
 import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import charset_normalizer
 import fsspec
@@ -27,6 +28,8 @@ _KINDS = {
     "arrow": [".arrow", ".feather"],
     "text": [".txt", ".text", ".md", ".raw", ".tokens", ""],
 }
+_NOT_DATA = "<!doctype html", "<html", "<?xml", "version https://git-lfs"
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]+")
 _TOO_LARGE = (
     f"a record is over the limit of {MAX_RECORD:,} characters. Split it, or close its quote"
 )
@@ -34,6 +37,7 @@ _TOO_DEEP = f"a record is nested over the limit of {MAX_NESTING} levels. Flatten
 
 Note = Callable[[str], None]
 Rows = Iterator[tuple[str, list[tuple[str, Any]]]]  # A row's place, and its names and cells.
+_Batches = tuple[list[str], Iterable[pa.RecordBatch]]  # With the names of all columns.
 
 
 class Number(str):
@@ -41,8 +45,17 @@ class Number(str):
 
 
 def kind(path: Path) -> str | None:
-    suffix = Path(path.stem if path.suffix.lower() in _PACKED else path).suffix.lower()
-    return next((name for name, suffixes in _KINDS.items() if suffix in suffixes), None)
+    if path.suffix.lower() in _PACKED:
+        path = path.with_suffix("")
+    for name, suffixes in _KINDS.items():
+        if path.suffix.lower() in suffixes:
+            return name
+    return None
+
+
+def starts_as_json(path: Path) -> bool:
+    with _open_bytes(path) as file:
+        return b"{" in file.read(8)
 
 
 def _fault(path: Path, line: int, cause: str) -> UserError:
@@ -51,57 +64,78 @@ def _fault(path: Path, line: int, cause: str) -> UserError:
 
 def _open_bytes(path: Path) -> Any:
     """Downloads are often unpacked or packed under the other name, so gzip goes by content."""
+    packing = _PACKED.get(path.suffix.lower())
     with path.open("rb") as file:
-        named = None if path.suffix.lower() == ".gz" else _PACKED.get(path.suffix.lower())
-        packing = "gzip" if file.read(2) == b"\x1f\x8b" else named
+        if file.read(2) == b"\x1f\x8b":
+            packing = "gzip"
+        elif packing == "gzip":
+            packing = None
     return fsspec.filesystem("file").open(str(path), compression=packing)
 
 
+def _sample(path: Path) -> bytes:
+    """The first block that is more than ASCII, up to the end of a line. Empty if none is."""
+    with _open_bytes(path) as file:
+        while block := file.read(2**18):
+            if b"\0" in block or not block.isascii():
+                block += file.readline(2**18)
+                if b"\0" in block and file.tell() % 2:
+                    block += file.read(1)  # The other half of a UTF-16 newline.
+                return block
+    return b""
+
+
 def _detect(path: Path, note: Note) -> str:
-    with _open_bytes(path) as file:  # The sample is the first block that is more than ASCII.
-        blocks = iter(lambda: file.read(2**18), b"")
-        sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
-        sample += file.readline(2**18) + file.read(file.tell() % 2 * (b"\0" in sample))
+    sample = _sample(path)
+    if not sample:
+        return "utf_8"
     # Left to rank all of the promised encodings, it takes some sound UTF-8 for another.
-    narrow = "cp1252" if sample.decode("utf-8", "ignore").isascii() else "utf_8"
-    allowed = ["utf_16_le", "utf_16_be"] if sample.count(0) > len(sample) / 8 else [narrow]
-    found = charset_normalizer.from_bytes(
-        sample, cp_isolation=["utf_16", "utf_32", *allowed], threshold=9
-    ).best()
-    if found and found.encoding == "cp1252" and not sample.isascii():
+    if sample.count(0) > len(sample) / 8:
+        without_mark = ["utf_16_le", "utf_16_be"]
+    elif sample.decode("utf-8", "ignore").isascii():
+        without_mark = ["cp1252"]
+    else:
+        without_mark = ["utf_8"]
+    allowed = ["utf_16", "utf_32", *without_mark]
+    found = charset_normalizer.from_bytes(sample, cp_isolation=allowed, threshold=9).best()
+    if found is None:
+        return "utf_8"
+    if found.encoding == "cp1252" and not sample.isascii():
         note(f"warning: {path} is not UTF-8, so it is read as Windows-1252. Or pass --encoding.")
-    return found.encoding if found and sample else "utf_8"
+    return found.encoding
 
 
 def _open_text(path: Path, note: Note, encoding: str | None) -> io.TextIOWrapper:
     """The file as text, with any kind of line end read as a newline."""
-    encoding, line = encoding or _detect(path, note), 1
-    encoding = "utf-8-sig" if re.fullmatch("utf.?8", encoding.lower()) else encoding
-    file = io.TextIOWrapper(_open_bytes(path), encoding, "surrogateescape")
-    if (
-        file.read(4096)
-        .lstrip()
-        .lower()
-        .startswith(("<!doctype html", "<html", "<?xml", "version https://git-lfs"))
-    ):
+    encoding = encoding or _detect(path, note)
+    if codecs.lookup(encoding).name == "utf-8":
+        encoding = "utf-8-sig"
+    file = io.TextIOWrapper(_open_bytes(path), encoding, errors="surrogateescape")
+    if file.read(4096).lstrip().lower().startswith(_NOT_DATA):
         raise _fault(path, 1, "this is an HTML page or a link, not the data. Download it again")
     file.seek(0)
-    while block := file.read(_BLOCK):
-        if ("\0" in block or not block.isascii()) and (
-            bad := re.search("[\0\udc80-\udcff]", block)
-        ):
-            binary = "this is binary data, not text. Save it as CSV or JSONL"
-            broken = "the encoding is broken or mixed. Save the file as UTF-8, or pass --encoding"
-            line += block.count("\n", 0, bad.start())
-            raise _fault(path, line, binary if "\0" in block else broken)
-        line += block.count("\n")
+    _require_text(path, file)
     file.seek(0)
     return file
 
 
+def _require_text(path: Path, file: io.TextIOWrapper) -> None:
+    line = 1
+    while block := file.read(_BLOCK):
+        if "\0" in block:
+            line += block.count("\n", 0, block.index("\0"))
+            raise _fault(path, line, "this is binary data, not text. Save it as CSV or JSONL")
+        if not block.isascii() and (undecoded := re.search("[\udc80-\udcff]", block)):
+            line += block.count("\n", 0, undecoded.start())
+            fix = "Save the file as UTF-8, or pass --encoding"
+            raise _fault(path, line, f"the encoding is broken or mixed. {fix}")
+        line += block.count("\n")
+
+
 def read_text(path: Path, note: Note, encoding: str | None = None) -> Iterator[str]:
     with _open_text(path, note, encoding) as file:
-        yield from iter(lambda: file.read(_BLOCK), "")
+        while block := file.read(_BLOCK):
+            yield block
 
 
 def arrow_batches(
@@ -109,54 +143,61 @@ def arrow_batches(
 ) -> Iterator[pa.RecordBatch]:
     """Columns that are not kept stay unread, and hold nulls."""
     with _open_bytes(path) as file:
-        if parquet:
-            reader = pq.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
-            names = reader.schema_arrow.names
-            batches = reader.iter_batches(
-                _safe_rows(reader.metadata), columns=[*filter(keep, names)]
-            )
-        elif (file.read(6), file.seek(0))[0] == b"ARROW1":
-            reader = pa.ipc.open_file(file)
-            names, batches = (
-                reader.schema.names,
-                map(reader.get_batch, range(reader.num_record_batches)),
-            )
-        else:
-            batches = pa.ipc.open_stream(file)  # What `datasets` and `nlp` write.
-            names = batches.schema.names
+        names, batches = _open_parquet(file, keep) if parquet else _open_arrow(file)
         for batch in batches:
             if batch.nbytes > max(2**25, 1000 * path.stat().st_size):
                 limit = "the limit of 32 MiB and 1,000 times the file's size"
                 raise UserError(f"{path}: a few of its rows expand past {limit}. Split them.")
-            kept = iter(
-                x for name, x in zip(batch.schema.names, batch.columns, strict=True) if keep(name)
-            )
-            yield pa.record_batch(
-                [next(kept) if keep(x) else pa.nulls(len(batch)) for x in names], names
-            )
+            # By position, since two columns may have one name.
+            kept = (batch[at] for at, name in enumerate(batch.schema.names) if keep(name))
+            columns = [next(kept) if keep(name) else pa.nulls(len(batch)) for name in names]
+            yield pa.record_batch(columns, names)
+
+
+def _open_parquet(file: Any, keep: Callable[[str], bool]) -> _Batches:
+    reader = pq.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
+    names = reader.schema_arrow.names
+    kept = [name for name in names if keep(name)]
+    return names, reader.iter_batches(_safe_rows(reader.metadata), columns=kept)
+
+
+def _open_arrow(file: Any) -> _Batches:
+    has_index = file.read(6) == b"ARROW1"
+    file.seek(0)
+    if has_index:
+        reader = pa.ipc.open_file(file)
+        return reader.schema.names, map(reader.get_batch, range(reader.num_record_batches))
+    stream = pa.ipc.open_stream(file)  # What `datasets` and `nlp` write.
+    return stream.schema.names, stream
 
 
 def _safe_rows(about: Any) -> int:
     """How many rows fit in 64 MiB, if each is as large as a whole dictionary, or as the mean."""
-    largest = 2**14
+    largest_row = 2**14
     for group in map(about.row_group, range(about.num_row_groups)):
-        for part in map(group.column, range(group.num_columns)):
-            words = part.has_dictionary_page and part.data_page_offset - part.dictionary_page_offset
-            share = max(words / (part.total_compressed_size or 1), 1 / (group.num_rows or 1))
-            largest = max(largest, share * part.total_uncompressed_size)
-    return max(1, int(2**26 / largest))
+        for column in map(group.column, range(group.num_columns)):
+            share = 1 / max(1, group.num_rows)
+            if column.has_dictionary_page:
+                dictionary = column.data_page_offset - column.dictionary_page_offset
+                share = max(share, dictionary / max(1, column.total_compressed_size))
+            largest_row = max(largest_row, share * column.total_uncompressed_size)
+    return max(1, int(2**26 / largest_row))
 
 
 def read_arrow(path: Path, parquet: bool, keep: Callable[[str], bool] = bool) -> Rows:
-    parts = (
-        x[at : at + 256] for x in arrow_batches(path, parquet, keep) for at in range(0, len(x), 256)
-    )
-    rows = (
-        zip(x.schema.names, cells, strict=True)
-        for x in parts
-        for cells in zip(*(c.to_pylist() for c in x.columns), strict=True)
-    )
-    return ((f"row {number}", list(row)) for number, row in enumerate(rows, 1))
+    number = 0
+    for batch in arrow_batches(path, parquet=parquet, keep=keep):
+        for start in range(0, len(batch), 256):
+            columns = [column.to_pylist() for column in batch[start : start + 256].columns]
+            for cells in zip(*columns, strict=True):
+                number += 1
+                yield f"row {number}", list(zip(batch.schema.names, cells, strict=True))
+
+
+class _Header(NamedTuple):
+    lines_above: int
+    delimiter: str
+    names: list[str]
 
 
 def read_table(
@@ -166,68 +207,87 @@ def read_table(
     csv.field_size_limit(MAX_RECORD)
     with _open_text(path, note, encoding) as file:
         top = [file.readline(_BLOCK) for _ in range(20)]
-        splits = [
-            (
-                number,
-                mark,
-                next(csv.reader(top[number:], delimiter=mark, skipinitialspace=True), []),
-            )
-            for number in range(len(top))
-            for mark in ("\t,;|" if ".tsv" in path.name.lower() else ",;\t|")
-        ]
-        # With no header, the widest row serves to list the columns in the error.
-        fitting = [split for split in splits if is_header(split[2])]
-        fitting = [split for split in fitting if split[0] == fitting[0][0]] or splits
-        skip, mark, header = max(fitting, key=lambda split: len(split[2]))
-        if not is_header(header):
-            if header:
-                yield f"line {skip + 1}", [(name, None) for name in header]
+        delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
+        above, delimiter, names = _find_header(top, delimiters, is_header)
+        if not is_header(names):
+            if names:  # So that the caller's message can list the columns.
+                yield f"line {above + 1}", [(name, None) for name in names]
             return
-        if titles := sum(bool(text.strip()) for text in top[:skip]):
-            note(f"{path}: skipped {titles} line(s) above the header.")
-        dialect: dict[str, Any] = {"delimiter": mark, "skipinitialspace": f"{mark} " in top[skip]}
-        skip += "".join(header).count("\n")
-        if mark == "\t":  # Some programs quote TSV cells; to others a quote is only text.
-            try:
-                for _ in _cells(path, file, skip, dialect):
-                    pass
-            except UserError:
-                dialect["quoting"] = csv.QUOTE_NONE
-                note(f"{path}: its quotes do not pair up around cells, so they are read as text.")
-        width = max(index for index, name in enumerate(header) if name.strip()) + 1
-        for line, cells in _cells(path, file, skip, dialect):
-            if not "".join(cells).strip():
+        if titles := [line for line in top[:above] if line.strip()]:
+            note(f"{path}: skipped {len(titles)} line(s) above the header.")
+
+        dialect: dict[str, Any] = {"delimiter": delimiter}
+        dialect["skipinitialspace"] = f"{delimiter} " in top[above]
+        skip = above + 1 + "".join(names).count("\n")
+        # Some programs quote TSV cells; to others a quote is only text.
+        if delimiter == "\t" and not _quotes_pair_up(path, file, skip, dialect):
+            dialect["quoting"] = csv.QUOTE_NONE
+            note(f"{path}: its quotes do not pair up around cells, so they are read as text.")
+        for line, cells in _table_rows(path, file, skip, dialect):
+            if not "".join(cells).strip() or cells == names:  # Joined files repeat the header.
                 continue
-            if len(cells) < width or "".join(cells[width:]).strip():
-                cause = f"{len(cells)} cell(s) under a header of {width}"
-                raise _fault(path, line, f"{cause}. Quote cells that hold {mark!r} or a newline")
-            lines = mark.join(cells).split("\n") if mark == "\t" else []
-            if lines[1:] and all(text.count(mark) == len(header) - 1 for text in lines):
-                raise _fault(
-                    path, line, "a quote joins lines that are each a row. Use CSV or JSONL"
-                )
-            if cells != header:  # Files joined end to end repeat it.
-                yield f"line {line}", list(zip(header, cells, strict=False))
+            if cause := _misfit(cells, names, delimiter):
+                raise _fault(path, line, cause)
+            yield f"line {line}", list(zip(names, cells, strict=False))
 
 
-def _cells(path: Path, file: Any, skip: int, dialect: Any) -> Iterator[tuple[int, list[str]]]:
-    """The rows below the header, each with its first line."""
-    line, size = skip + 2, 0
+def _find_header(
+    top: list[str], delimiters: str, is_header: Callable[[list[str]], bool]
+) -> _Header:
+    """Of several readings of a line, the widest. With no header, the widest of all."""
+    readings = []
+    for above in range(len(top)):
+        for delimiter in delimiters:
+            reader = csv.reader(top[above:], delimiter=delimiter, skipinitialspace=True)
+            readings.append(_Header(above, delimiter, next(reader, [])))
+        if fitting := [reading for reading in readings if is_header(reading.names)]:
+            readings = fitting
+            break
+    return max(readings, key=lambda reading: len(reading.names))
+
+
+def _misfit(cells: list[str], names: list[str], delimiter: str) -> str | None:
+    """Why these cells cannot be a row under this header, if so."""
+    width = 1 + max(at for at, name in enumerate(names) if name.strip())
+    if len(cells) < width or "".join(cells[width:]).strip():
+        fix = f"Quote cells that hold {delimiter!r} or a newline"
+        return f"{len(cells)} cell(s) under a header of {width}. {fix}"
+    if delimiter == "\t":
+        lines = "\t".join(cells).split("\n")
+        if len(lines) > 1 and all(line.count("\t") == len(names) - 1 for line in lines):
+            return "a quote joins lines that are each a row. Use CSV or JSONL"
+    return None
+
+
+def _quotes_pair_up(path: Path, file: Any, skip: int, dialect: Any) -> bool:
+    try:
+        for _ in _table_rows(path, file, skip, dialect):
+            pass
+    except UserError:
+        return False
+    return True
+
+
+def _table_rows(path: Path, file: Any, skip: int, dialect: Any) -> Iterator[tuple[int, list[str]]]:
+    """The rows after the first `skip` lines, each with the number of its first line."""
+    line = skip + 1
+    row_size = 0
 
     def lines() -> Iterator[str]:
-        nonlocal size
+        nonlocal row_size
         while text := file.readline(MAX_RECORD + 1):
-            size += len(text)
-            if size > MAX_RECORD:
+            row_size += len(text)
+            if row_size > MAX_RECORD:
                 raise _fault(path, line, _TOO_LARGE)
             yield text
 
     file.seek(0)
-    reader = csv.reader(islice(lines(), skip + 1, None), strict=True, **dialect)
+    reader = csv.reader(islice(lines(), skip, None), strict=True, **dialect)
     try:
         for cells in reader:
             yield line, cells
-            line, size = skip + reader.line_num + 2, 0
+            line = skip + reader.line_num + 1
+            row_size = 0
     except csv.Error as error:
         raise _fault(path, line, f"{error}. Close the quote, and double those in a cell") from None
 
@@ -238,40 +298,52 @@ def read_json(path: Path, note: Note, encoding: str | None = None) -> Rows:
     decoder = json.JSONDecoder(
         parse_float=Number, parse_int=Number, parse_constant=lambda _: None, object_pairs_hook=tuple
     )
-    between = re.compile(r"[\s,\ufeff]*")
-    buffer, at, line, in_array = "", 0, 1, False
+    buffer = ""
+    at = 0  # In `buffer`.
+    line = 1  # That of `at`.
+    in_array = False
     with _open_text(path, note, encoding) as file:
         while True:
-            start = between.match(buffer, at).end()  # type: ignore[union-attr]
-            line, at = line + buffer.count("\n", at, start), start
-            if buffer[at : at + 1] == "[]"[in_array]:
-                at, in_array = at + 1, not in_array
+            if gap := _BETWEEN_RECORDS.match(buffer, at):
+                line += gap[0].count("\n")
+                at = gap.end()
+            if buffer.startswith("]" if in_array else "[", at):
+                in_array = not in_array
+                at += 1
                 continue
             try:
                 record, end = decoder.raw_decode(buffer, at)
             except RecursionError:
                 raise _fault(path, line, _TOO_DEEP) from None
             except json.JSONDecodeError as error:
-                if len(buffer) - at > MAX_RECORD:
+                rest = buffer[at:]
+                if len(rest) > MAX_RECORD:
                     raise _fault(path, line, _TOO_LARGE) from None
                 # A newline after the fault shows that it is not the buffer's end that is to blame.
-                more = "" if "\n" in buffer[error.pos :] else file.read(len(buffer) - at + _BLOCK)
-                if more:
-                    buffer, at = buffer[at:] + more, 0
+                if "\n" not in buffer[error.pos :] and (more := file.read(len(rest) + _BLOCK)):
+                    buffer = rest + more
+                    at = 0
                     continue
-                if at == len(buffer) and not in_array:
+                if not rest and not in_array:
                     return
-                cause = error.msg if at < len(buffer) else "the array is never closed"
+                cause = error.msg if rest else "the array is never closed"
                 raise _fault(path, line, f"not valid JSON: {cause}. Mend this record") from None
-            if not isinstance(record, tuple):
-                raise _fault(path, line, 'not an object. Write each record as {"text": ...}')
-            if end - at > MAX_RECORD:
-                raise _fault(path, line, _TOO_LARGE)
-            brackets = buffer.count("[", at, end) + buffer.count("{", at, end)
-            if brackets > MAX_NESTING and _too_deep(record, MAX_NESTING):
-                raise _fault(path, line, _TOO_DEEP)
+            text = buffer[at:end]
+            if flaw := _unfit_record(record, text):
+                raise _fault(path, line, flaw)
             yield f"line {line}", list(record)
-            line, at = line + buffer.count("\n", at, end), end
+            line += text.count("\n")
+            at = end
+
+
+def _unfit_record(record: Any, text: str) -> str | None:
+    if not isinstance(record, tuple):
+        return 'not an object. Write each record as {"text": ...}'
+    if len(text) > MAX_RECORD:
+        return _TOO_LARGE
+    if text.count("[") + text.count("{") > MAX_NESTING and _too_deep(record, MAX_NESTING):
+        return _TOO_DEEP
+    return None
 
 
 def _too_deep(value: Any, room: int) -> bool:

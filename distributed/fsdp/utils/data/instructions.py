@@ -10,10 +10,12 @@ from typing import Any
 from jinja2 import TemplateError
 
 from ..errors import UserError
+from ._cells import normal as _normal
+from ._cells import sentences
 from .batching import IGNORE
 from .encoding import encode, frame
 from .formats import Note
-from .records import Other, _cell, _normal
+from .records import Other
 
 _HOLE = "\ue000\ue001"  # Private-use characters, which stand in for an answer.
 _Messages = list[dict[str, str]]
@@ -43,6 +45,10 @@ def rows(
     lost = seen - empty - taken
     note(f"  took {taken:,} of {seen:,} row(s); {empty:,} had no answer.")
     note(f"  {counts['cut']:,} were cut to --max-length, and {lost:,} lost their whole answer.")
+
+
+def _cell(row: Any, column: str, place: str) -> str:
+    return " ".join(sentences(row, column, place))
 
 
 def _pair(tokenizer: Any, start: list[int], prompt: str, answer: str) -> _Labelled:
@@ -130,3 +136,10 @@ def _answer(tokenizer: Any, messages: _Messages, at: int, text: str) -> tuple[in
 def _shared(one: str, other: str) -> int:
     """How many characters they begin with alike."""
     return len(os.path.commonprefix([one, other]))  # noqa: RUF071  # They are no paths.
+
+
+def tokenize_chat(tokenizer: Any, messages: _Messages, max_length: int) -> dict[str, Any]:
+    """One example, in which the last message is the answer to learn."""
+    ids, learn = _conversation(tokenizer, messages, len(messages) - 1, "a chat")
+    labels = [token if wanted else IGNORE for token, wanted in zip(ids, learn, strict=True)]
+    return {"input_ids": ids[:max_length], "labels": labels[:max_length]}

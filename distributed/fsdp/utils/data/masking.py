@@ -6,8 +6,6 @@ import numpy as np
 
 from .batching import IGNORE, Example
 
-_table: list[np.ndarray] = [np.empty(0), np.empty(0)]
-
 
 def mask_tokens(
     tokens: Any, random: np.random.Generator, rate: float, mask_id: int, ordinary: np.ndarray
@@ -17,15 +15,21 @@ def mask_tokens(
     A list of tokens gives lists, and an array gives arrays, which is several times as fast.
     """
     ids = np.asarray(tokens)
-    chosen = (random.random(len(ids)) < rate) & _is_in(ordinary).take(ids, mode="clip")
-    roll, others = random.random(len(ids)), ordinary[random.integers(len(ordinary), size=len(ids))]
-    inputs = np.where(chosen & (roll < 0.9), np.where(roll < 0.8, mask_id, others), ids)
-    example = {"input_ids": inputs, "labels": np.where(chosen, ids, IGNORE)}
-    return example if ids is tokens else {name: x.tolist() for name, x in example.items()}
+    chosen = (random.random(len(ids)) < rate) & _is_in(ids, ordinary)
+    roll = random.random(len(ids))
+    random_ids = ordinary[random.integers(len(ordinary), size=len(ids))]
+    inputs = np.where(chosen & (roll < 0.9), random_ids, ids)
+    inputs = np.where(chosen & (roll < 0.8), mask_id, inputs)
+    labels = np.where(chosen, ids, IGNORE)
+    if isinstance(tokens, np.ndarray):
+        return {"input_ids": inputs, "labels": labels}
+    return {"input_ids": inputs.tolist(), "labels": labels.tolist()}
 
 
-def _is_in(ordinary: np.ndarray) -> np.ndarray:
-    """The table that `np.isin` would build again for each example. It ends in False."""
-    if _table[0] is not ordinary:
-        _table[:] = ordinary, np.isin(np.arange(ordinary.max() + 2), ordinary)
-    return _table[1]
+def _is_in(ids: np.ndarray, ordinary: np.ndarray) -> np.ndarray:
+    """`np.isin`, which goes through the whole vocabulary, only for what a search does not find."""
+    found = ordinary.take(ordinary.searchsorted(ids), mode="clip") == ids
+    for other in np.unique(ids[~found]):  # Special tokens, unless `ordinary` is not sorted.
+        if other in ordinary:
+            found |= ids == other
+    return found

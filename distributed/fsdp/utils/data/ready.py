@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 
 from ..errors import UserError
 from . import formats
+from ._cells import normal as _normal
 from .batching import IGNORE
-from .records import Other, _normal, guarded
+from .records import Other, guarded
 
 _Columns = dict[str, np.ndarray]  # Each holds the values of all rows, end to end.
 

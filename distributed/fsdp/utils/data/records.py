@@ -1,17 +1,19 @@
 """From the rows of files to documents."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError
-from . import formats
+from . import _cells, formats
+from ._cells import normal
 from .formats import Note
 
+# Well-known names of a text and its summary. The first pair that a file has is used.
 _PAIRS = [
     ("text", "summary"),
     ("article", "highlights"),
@@ -19,6 +21,7 @@ _PAIRS = [
     ("dialogue", "summary"),
     ("text", "headline"),
 ]
+_PIECE = 2**16  # Characters of a long text that are handled at once.
 
 # The columns asked for: the text and, to summarize, the summary. None takes a known name.
 Columns = tuple[str | None, ...]
@@ -34,13 +37,18 @@ class Document(NamedTuple):
     @property
     def about(self) -> dict[str, Any]:
         """What scoring a summary needs: the references, and the number of the row."""
-        return {"summary": self.summary, "row": 0, "references": ()} | getattr(self, "more", {})
+        return {
+            "summary": self.summary,
+            "row": getattr(self, "row", 0),
+            "references": getattr(self, "references", ()),
+        }
 
 
 class _Pair(Document):
-    """With more `about` it, though still the same three fields."""
+    """It knows more `about` itself, and still unpacks into the same three fields."""
 
-    more: dict[str, Any]
+    row: int
+    references: tuple[str, ...]
 
 
 class Other(NamedTuple):
@@ -52,6 +60,21 @@ class Other(NamedTuple):
     rows: formats.Rows
 
 
+class _Table(NamedTuple):
+    path: Path
+    names: list[str]  # Of the columns in its first rows.
+    columns: list[str] | None  # Those to use, if it has any of the wanted ones.
+    rows: formats.Rows
+    is_one_object: bool
+
+
+@dataclass
+class _Counts:
+    rows: int = 0
+    skipped: int = 0
+    listed_summaries: int = 0
+
+
 def read_documents(
     files: list[Path],
     wanted: Columns,
@@ -61,40 +84,60 @@ def read_documents(
     others: Sequence[list[str]] = (),
 ) -> Iterator[Any]:
     """Documents; or an `Other` for each file whose columns are among `others`."""
-    counts: Counter[str] = Counter()
+    choices = _column_choices(wanted, others)
+    counts = _Counts()
     for path in files:
         with _reading(path):
-            kind = _kind_by_content(path, wanted, encoding, others)
+            kind = _kind_by_content(path, choices, encoding)
             if kind == "text" and len(wanted) == 1:
-                counts["rows"] += 1
+                counts.rows += 1
                 yield from split_document(formats.read_text(path, note, encoding))
                 continue
-            names, columns, rows, alone = _open(path, kind, wanted, note, encoding, others)
-            if columns and columns in others:
-                yield Other(path, columns, set(map(_normal, names)), guarded(path, rows))
-            elif columns:
-                for other in filter(set(map(_normal, names)).issuperset, others):
-                    fix = f"Pass --text-column {other[0]}" if len(other) == 1 else "Remove it"
-                    note(f"{path}: using {columns[0]!r}. {fix} to use {other} instead.")
-                wikihow = columns == ["text", "headline"] and "title" in map(_normal, names)
-                yield from _documents(
-                    path, rows, columns, wikihow, alone, summary_list, counts, note
-                )
-            elif alone and len(files) > 1:
+            table = _open_table(path, kind, choices, note, encoding)
+            present = set(map(normal, table.names))
+            if table.columns is not None and table.columns in others:
+                yield Other(path, table.columns, present, guarded(path, table.rows))
+            elif table.columns:
+                for other in filter(present.issuperset, others):
+                    fix = f"Pass --text-column {'+'.join(other)} to use that instead"
+                    note(f"{path}: using {table.columns[0]!r}, though it has {other}. {fix}.")
+                yield from _documents(table, table.columns, summary_list, counts, note)
+            elif table.is_one_object and len(files) > 1:
                 note(f"{path}: skipped, as one JSON object without text.")
-            elif names:
-                flags = " and ".join(["--text-column", "--summary-column"][: len(wanted)])
-                raise UserError(f"{path} has the columns {str(names)[:300]}. Choose with {flags}.")
-    if counts["lists"] and not summary_list:
+            elif table.names:
+                flags = (
+                    "--text-column" if len(wanted) == 1 else "--text-column and --summary-column"
+                )
+                raise UserError(
+                    f"{path} has the columns {str(table.names)[:300]}. Choose with {flags}."
+                )
+    if counts.listed_summaries and not summary_list:
         note(
-            f"  {counts['lists']:,} summaries are lists, which are joined as sentences. If they "
-            "are several references, pass --summary-list references."
+            f"  {counts.listed_summaries:,} summaries are lists, which are joined as sentences. "
+            "If they are several references, pass --summary-list references."
         )
-    if counts["rows"]:
-        note(f"  took {counts['rows'] - counts['skipped']:,} of {counts['rows']:,} row(s).")
+    if counts.rows:
+        note(f"  took {counts.rows - counts.skipped:,} of {counts.rows:,} row(s).")
+
+
+def read_rows(
+    files: list[Path], columns: Sequence[str], note: Note, encoding: str | None = None
+) -> Iterator[dict[str, Any]]:
+    """Each row as a dict of `columns`, for data of a kind that is not known here."""
+    for path in files:
+        with _reading(path):
+            choices = [list(map(normal, columns))]
+            kind = _kind_by_content(path, choices, encoding)
+            for line, row in _open_table(path, kind, choices, note, encoding).rows:
+                place = f"{path}, {line}"
+                cells = {name: _cells.cell(row, normal(name), place) for name in columns}
+                if lacking := [name for name in columns if cells[name] is None]:
+                    raise UserError(f"{place} has no {lacking[0]!r}. Each row needs {columns}.")
+                yield {name: _cells.as_python(cells[name]) for name in columns}
 
 
 def guarded(path: Path, items: Iterator[Any]) -> Iterator[Any]:
+    """`items`, with any error in reading them turned into a message about `path`."""
     with _reading(path):
         yield from items
 
@@ -109,139 +152,129 @@ def _reading(path: Path) -> Iterator[None]:
         raise UserError(f"cannot read {path}: {error}. Is it whole, and rightly named?") from error
 
 
-def _kind_by_content(
-    path: Path, wanted: Columns, encoding: str | None, others: Sequence[list[str]]
-) -> str | None:
+def _column_choices(wanted: Columns, others: Sequence[list[str]]) -> list[list[str]]:
+    """The sets of columns that would do, the best first."""
+    for other in others:
+        if normal(wanted[0] or "") == "+".join(other):
+            return [other]
+    choices = []
+    for pair in _PAIRS:
+        choices.append([normal(asked or known) for asked, known in zip(wanted, pair, strict=False)])
+    if not any(wanted):
+        choices += others
+    return choices
+
+
+def _match(names: Iterable[str], choices: list[list[str]]) -> list[str] | None:
+    present = set(map(normal, names))
+    return next(filter(present.issuperset, choices), None)
+
+
+def _kind_by_content(path: Path, choices: list[list[str]], encoding: str | None) -> str | None:
     """Spark and others write JSONL without an extension."""
-    if (kind := formats.kind(path)) == "text":
-        with suppress(UserError, StopIteration), formats._open_bytes(path) as file:
-            if b"{" in file.read(8):
-                _, row = next(formats.read_json(path, lambda _: None, encoding))
-                return "json" if _match(dict(row), wanted, others) else kind
-    return kind
+    kind = formats.kind(path)
+    if kind != "text" or not formats.starts_as_json(path):
+        return kind
+    try:
+        _, row = next(formats.read_json(path, note=lambda _: None, encoding=encoding))
+    except (UserError, StopIteration):
+        return "text"
+    return "json" if _match(dict(row), choices) else "text"
 
 
-def _open(
-    path: Path,
-    kind: str | None,
-    wanted: Columns,
-    note: Note,
-    encoding: str | None,
-    others: Sequence[list[str]],
-) -> tuple[list[str], list[str] | None, formats.Rows, bool]:
-    """The names of all columns and of those to use, the rows, and whether it is one JSON object."""
+def _open_table(
+    path: Path, kind: str | None, choices: list[list[str]], note: Note, encoding: str | None
+) -> _Table:
     if kind == "json":
         rows = formats.read_json(path, note, encoding)
     elif kind in ("parquet", "arrow"):
-        useful = {_normal(x) for x in chain(*_PAIRS, *others, filter(None, wanted))} - {"input_ids"}
-        rows = formats.read_arrow(path, kind == "parquet", lambda name: _normal(name) in useful)
+        # Token ids are left to `ready`, which reads them without a loop over the rows.
+        useful = set(chain.from_iterable(choices)) - {"input_ids"}
+        rows = formats.read_arrow(
+            path, parquet=kind == "parquet", keep=lambda name: normal(name) in useful
+        )
     else:
         rows = formats.read_table(
-            path, note, lambda names: bool(_match(names, wanted, others)), encoding
+            path, note, is_header=lambda names: bool(_match(names, choices)), encoding=encoding
         )
     names: dict[str, None] = {}
-    first, columns = [], None
+    first_rows = []
+    columns = None
     for place, row in islice(rows, 100):  # A JSON record may leave out a key that later ones have.
-        first.append((place, row))
+        first_rows.append((place, row))
         names |= dict.fromkeys(name for name, _ in row)
-        if columns := _match(names, wanted, others):
+        columns = _match(names, choices)
+        if columns:
             break
-    first += islice(rows, 1)
-    return list(names), columns, chain(first, rows), kind == "json" and len(first) == 1
+    first_rows += islice(rows, 1)
+    is_one_object = kind == "json" and len(first_rows) == 1
+    return _Table(path, list(names), columns, chain(first_rows, rows), is_one_object)
 
 
 def _documents(
-    path: Path,
-    rows: formats.Rows,
-    columns: list[str],
-    wikihow: bool,
-    alone: bool,
-    summary_list: str | None,
-    counts: Counter[str],
-    note: Note,
+    table: _Table, columns: list[str], summary_list: str | None, counts: _Counts, note: Note
 ) -> Iterator[Document]:
+    path = table.path
+    wikihow = columns == ["text", "headline"] and "title" in map(normal, table.names)
+    may_be_columns = table.is_one_object and not summary_list and path.suffix != ".jsonl"
     skipped = 0
-    for place, row in rows:
-        counts["rows"] += 1
-        parts = [_parts(row, column, f"{path}, {place}") for column in columns]
-        if alone and min(map(len, parts)) > 1 and not summary_list and path.suffix != ".jsonl":
+    for place, row in table.rows:
+        counts.rows += 1
+        cells = [_cells.sentences(row, column, f"{path}, {place}") for column in columns]
+        if may_be_columns and all(len(cell) > 1 for cell in cells):
             raise UserError(f"{path} is one object of lists. Write an object a row, as .jsonl.")
-        cells = [" ".join(part) for part in parts]
-        references = (
-            tuple(x for x in parts[-1] if x.strip()) if summary_list == "references" else ()
-        )
-        cells[1:] = references[:1] or cells[1:]
-        cells = _clean_wikihow(*cells) if wikihow else cells
-        if not all(cell.strip() for cell in cells):
-            skipped += 1
-        elif len(cells) == 2:
-            counts["lists"] += len(parts[1]) > 1
-            pair = _Pair(cells[0], cells[1])
-            pair.more = {"row": counts["rows"], "references": references if references[1:] else ()}
+        text = " ".join(cells[0])
+        if len(columns) == 1 and text.strip():
+            yield from _in_pieces(text)
+        elif len(columns) == 2 and (pair := _pair(text, cells[1], summary_list, wikihow)):
+            pair.row = counts.rows
+            if len(cells[1]) > 1:
+                counts.listed_summaries += 1
             yield pair
-        elif len(text := cells[0]) <= 2**16:
-            yield Document(text)
         else:
-            yield from split_document(text[at : at + 2**16] for at in range(0, len(text), 2**16))
+            skipped += 1
     if skipped:
-        counts["skipped"] += skipped
-        reason = " or ".join(columns) + ", or too long a headline" * wikihow
+        counts.skipped += skipped
+        reason = " or ".join(columns)
+        if wikihow:
+            reason += ", or too long a headline"
         note(f"{path}: skipped {skipped:,} row(s) with no {reason}.")
+
+
+def _pair(text: str, parts: list[str], summary_list: str | None, wikihow: bool) -> _Pair | None:
+    """None, if the row is to be skipped."""
+    summary = " ".join(parts)
+    references: tuple[str, ...] = ()
+    if summary_list == "references" and summary.strip():
+        references = tuple(part for part in parts if part.strip())
+        summary = references[0]
+    if wikihow:  # The preparation that Koupaee and Wang published with the data.
+        if len(summary.strip()) >= 0.75 * len(text.strip()):
+            return None
+        text = re.sub(r"(\.\n+),", r"\1", text.strip())
+        summary = summary.strip().replace(".,", ".")
+    if not (text.strip() and summary.strip()):
+        return None
+    pair = _Pair(text, summary)
+    pair.references = references if len(references) > 1 else ()
+    return pair
+
+
+def _in_pieces(text: str) -> Iterator[Document]:
+    return split_document(text[at : at + _PIECE] for at in range(0, len(text), _PIECE))
 
 
 def split_document(blocks: Iterable[str]) -> Iterator[Document]:
     """Pieces of one document, cut where a word ends, so that they tokenize as the whole does."""
-    rest, started = "", False
+    rest = ""
+    started = False
     for block in blocks:
-        if len(rest) > 2**15:
-            found = re.search(r"\s\S", rest[::-1])
-            cut = len(rest) - found.start() - 1 if found else len(rest)
+        if len(rest) > _PIECE // 2:
+            last_word_end = re.search(r"\s\S", rest[::-1])
+            cut = len(rest) - last_word_end.start() - 1 if last_word_end else len(rest)
             yield Document(rest[:cut], ends=False)
-            rest, started = rest[cut:], True
+            rest = rest[cut:]
+            started = True
         rest += block
     if started or rest.strip():
         yield Document(rest)
-
-
-def _normal(name: str) -> str:
-    return name.strip().casefold()
-
-
-def _match(names: Iterable[str], wanted: Columns, others: Sequence[list[str]]) -> list[str] | None:
-    pairs = [
-        [_normal(x or known) for x, known in zip(wanted, pair, strict=False)] for pair in _PAIRS
-    ]
-    present = set(map(_normal, names))
-    return next(filter(present.issuperset, [*pairs, *(() if any(wanted) else others)]), None)
-
-
-def _cell(row: list[tuple[str, Any]], column: str, place: str) -> str:
-    return " ".join(_parts(row, column, place))
-
-
-def _parts(row: list[tuple[str, Any]], column: str, place: str) -> list[str]:
-    """A cell's text, or the texts of its list."""
-    values = [value for name, value in row if _normal(name) == column]
-    if len(values) > 1:
-        raise UserError(f"{place}: {len(values)} columns are named {column!r}. Rename all but one.")
-    parts = values[0] if (listed := values and isinstance(values[0], list)) else values
-    numbers = listed and parts and all(isinstance(part, formats.Number) for part in parts)
-    if numbers or not all(isinstance(part, str | None) for part in parts):
-        raise UserError(
-            f"{place}: {column!r} is not text or a list of sentences. Choose another column, or "
-            "name a column of token ids input_ids."
-        )
-    parts = [str(part) for part in parts if part]
-    if sum(map(len, parts)) > formats.MAX_RECORD:
-        raise UserError(f"{place}: {column!r} is over {formats.MAX_RECORD:,} characters. Split it.")
-    if any(not part.isascii() and re.search("[\ud800-\udfff]", part) for part in parts):
-        raise UserError(f"{place}: {column!r} holds half of a \\u escape pair. Mend or remove it.")
-    return parts
-
-
-def _clean_wikihow(text: str, headline: str) -> list[str]:
-    """The preparation that Koupaee and Wang published with the data."""
-    text, headline = text.strip(), headline.strip()
-    if len(headline) >= 0.75 * len(text):
-        return ["", ""]
-    return [re.sub(r"(\.\n+),", r"\1", text), headline.replace(".,", ".")]

@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import dataclass
 from itertools import groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +16,13 @@ from datasets import Dataset
 
 from ..errors import UserError
 from ..ranks import gather, local_rank, say, together
-from . import cache, corpus, instructions, ready, records
+from . import _groups, cache, corpus, instructions, ready, records
 from .files import find_files, is_pattern
+from .formats import Note
 from .progress import progress
 
-Tokenize = Callable[..., Iterator[dict[str, Any]]]
+Tokenize = Callable[..., Iterator[Any]]
+_BUILT_IN = "the built-in corpus"
 
 
 class Sources(NamedTuple):
@@ -37,6 +39,11 @@ class Sources(NamedTuple):
     max_length: int | None = None  # With this, rows of ready `input_ids` are taken too.
     instructions: bool = False  # Whether prompts and conversations are.
     summary_list: str | None = None
+    own_columns: tuple[str, ...] = ()
+
+    def with_columns(self, *names: str) -> "Sources":
+        """For data of one's own kind: `tokenize` gets each row as a dict of these columns."""
+        return self._replace(own_columns=names)
 
 
 class Splits(NamedTuple):
@@ -46,148 +53,183 @@ class Splits(NamedTuple):
     validation_about: dict[str, str]  # Its `name`, and the `digest` of its tokens.
 
 
+class _Split(NamedTuple):
+    table: pa.Table
+    name: str
+    digest: str
+
+
 def load_splits(sources: Sources, tokenizer: Any, tokenize: Tokenize, **settings: Any) -> Splits:
     """Store the rows of `tokenize(documents, tokenizer, **settings)`, which have `input_ids`.
 
-    The cache follows the files, the tokenizer, `settings` and the source of `tokenize`.
-    So pass all that `tokenize` depends on in `settings`.
+    A row may also be a list of such rows, which then stay side by side in every batch.
+    The cache follows the files, the tokenizer, `settings` and the file that defines `tokenize`.
+    So pass all else that `tokenize` depends on in `settings`.
     """
-
-    def prepare(source: str | None, split: str | None, role: str) -> tuple[pa.Table, str]:
-        prepared = None
-        with together(f"cannot prepare {source or 'the built-in corpus'}: {{}}."):
-            if local_rank() == 0:
-                prepared = _prepare(source, split, role, sources, tokenizer, tokenize, settings)
-        everyone = gather(prepared)
-        if len({about["digest"] for about in everyone if about}) > 1:
-            raise UserError(f"the nodes have different {role} data. Give each the same files.")
-        about = everyone[dist.get_rank() - local_rank()]
-        for note in about["notes"]:
-            say(note)
-        return cache.read(about["place"]), about["digest"]
-
+    recipe = _Recipe(sources, tokenizer, tokenize, settings)
+    validation = None
     if sources.validation:
-        validation, digest = prepare(sources.validation, sources.validation_split, "validation")
-        about = {"name": _name(sources.validation, sources.validation_split), "digest": digest[:16]}
-        if sources.validation_only:
-            return Splits(_dataset(validation[:0]), _dataset(validation), digest, about)
-    train, digest = prepare(sources.train, sources.train_split, "train")
-    same = sources.train == sources.validation and sources.train_split != sources.validation_split
-    if same and sources.validation and about["digest"] == digest[:16]:
-        raise UserError(f"{sources.train} has no splits. Give validation a file of its own.")
-    if not sources.validation:
+        validation = _load(sources.validation, sources.validation_split, "validation", recipe)
+    if validation and sources.validation_only:
+        return _as_splits(validation.table[:0], validation.digest, validation)
+
+    train = _load(sources.train, sources.train_split, "train", recipe)
+    if validation is None:
         train, validation = _hold_out(train)
-        name = f"held out of {_name(sources.train, sources.train_split)}"
-        about = {"name": name, "digest": f"held out of {digest[:16]}"}
-    say(f"Data: {len(train):,} training and {len(validation):,} validation examples")
-    digest = f"{len(train)} examples, {digest[:16]}"
-    return Splits(_dataset(train), _dataset(validation), digest, about)
+    elif sources.train == sources.validation and train.digest == validation.digest:
+        if sources.train_split != sources.validation_split:
+            raise UserError(f"{sources.train} has no splits. Give validation a file of its own.")
+    say(f"Data: {len(train.table):,} training and {len(validation.table):,} validation examples")
+    return _as_splits(train.table, f"{len(train.table)} examples, {train.digest}", validation)
 
 
-def _dataset(table: pa.Table) -> Dataset:
-    return Dataset(table, fingerprint="unused")  # Without one, it would hash every token.
+def _as_splits(train: pa.Table, digest: str, validation: _Split) -> Splits:
+    # Without a fingerprint, a Dataset would hash every token.
+    return Splits(
+        train=Dataset(train, fingerprint="unused"),
+        validation=Dataset(validation.table, fingerprint="unused"),
+        digest=digest,
+        validation_about={"name": validation.name, "digest": validation.digest},
+    )
 
 
-def _hold_out(table: pa.Table) -> tuple[pa.Table, pa.Table]:
+def _load(source: str | None, split: str | None, role: str, recipe: "_Recipe") -> _Split:
+    """One rank on each node fills the cache, and all map it into memory."""
+    cached = None
+    with together(f"cannot prepare {source or _BUILT_IN}: {{}}."):
+        if local_rank() == 0:
+            files = find_files(source, recipe.sources.config, split, role, say) if source else None
+            cached = recipe.fill_cache(source or _BUILT_IN, files)
+    everyone = gather(cached)
+    if len({about["digest"] for about in everyone if about}) > 1:
+        raise UserError(f"the nodes have different {role} data. Give each the same files.")
+    about = everyone[dist.get_rank() - local_rank()]
+    for note in about["notes"]:
+        say(note)
+    return _Split(cache.read(about["place"]), _name(source, split), about["digest"][:16])
+
+
+def _hold_out(whole: _Split) -> tuple[_Split, _Split]:
     """Evenly spaced, so that the share is the same for every seed, and spans a sorted file."""
+    table = whole.table
     if len(table) < 2:
         raise UserError(
             "the data makes only one example, so none can be held out. "
             "Add data, lower --max-length, or pass --val-data."
         )
     count = min(500, max(1, len(table) // 20))
-    ends = list(pairwise(number * len(table) // count for number in range(count + 1)))
-    rest = pa.concat_tables([table[start : end - 1] for start, end in ends])  # Views, not copies.
-    return rest, pa.concat_tables([table[end - 1 : end] for _, end in ends])
+    stretches = list(pairwise(number * len(table) // count for number in range(count + 1)))
+    # The last row of each stretch is held out. These are views, not copies.
+    rest = pa.concat_tables([table[start : end - 1] for start, end in stretches])
+    held = pa.concat_tables([table[end - 1 : end] for _, end in stretches])
+    validation = _Split(held, f"held out of {whole.name}", f"held out of {whole.digest}")
+    return whole._replace(table=rest), validation
 
 
 def _name(source: str | None, split: str | None) -> str:
-    name = (
-        os.path.abspath(source)
-        if source and (os.path.exists(source) or is_pattern(source))
-        else source
-    )
-    return (name or "the built-in corpus") + (f" ({split})" if split else "")
+    name = source or _BUILT_IN
+    if source and (os.path.exists(source) or is_pattern(source)):
+        name = os.path.abspath(source)
+    return f"{name} ({split})" if split else name
 
 
-def _prepare(
-    source: str | None,
-    split: str | None,
-    role: str,
-    sources: Sources,
-    tokenizer: Any,
-    tokenize: Tokenize,
-    settings: dict[str, Any],
-) -> dict[str, Any]:
-    files = find_files(source, sources.config, split, role, say) if source else None
-    origin = sys.version if files is None else (files, cache.checksums(files))
-    code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    how = (
-        sources.columns,
-        sources.encoding,
-        sources.max_length,
-        sources.instructions,
-        sources.summary_list,
-    )
-    recipe = how, settings, cache.describe_tokenizer(tokenizer), inspect.getsource(tokenize)
-    place, notes = cache.entry(origin, recipe, code), list[str]()
-    tokenize = partial(tokenize, **settings)
-    tables = _tables(source or "the built-in corpus", files, sources, tokenizer, tokenize, notes)
-    return (cache.find(place) or cache.store(place, tables, notes)) | {"place": place}
+@dataclass
+class _Recipe:
+    """How files become tables of tokens."""
 
+    sources: Sources
+    tokenizer: Any
+    tokenize: Tokenize
+    settings: dict[str, Any]
 
-def _tables(
-    source: str,
-    files: list[Path] | None,
-    sources: Sources,
-    tokenizer: Any,
-    tokenize: Tokenize,
-    notes: list[str],
-) -> Iterator[pa.Table]:
-    wanted, limit, note = sources.columns, sources.max_length or 0, notes.append
-    others = [["input_ids"]] * bool(limit and len(wanted) == 1)
-    others += [["messages"], ["prompt", "completion"]] * sources.instructions
-    items: Iterator[Any] = corpus.summaries() if len(wanted) == 2 else corpus.prose()
-    if files is not None:
-        items = records.read_documents(
-            files, wanted, note, sources.encoding, sources.summary_list, others
+    def fill_cache(self, name: str, files: list[Path] | None) -> dict[str, Any]:
+        """Returns what the cache knows of these tokens, and their `place` in it."""
+        sources = self.sources
+        place = cache.entry(
+            sys.version if files is None else (files, cache.checksums(files)),
+            (sources.columns, sources.own_columns, sources.summary_list, sources.encoding),
+            (sources.max_length, sources.instructions),
+            self.settings,
+            cache.describe_tokenizer(self.tokenizer),
+            self.tokenize.__qualname__,
+            inspect.findsource(self.tokenize),  # Its whole file, for the helpers that it calls.
+            [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))],
         )
-    count = truncated = 0
-    vocabulary = getattr(tokenizer, "model_vocab_size", len(tokenizer))
-    with progress(desc="Tokenizing", unit=" examples", delay=2) as bar:
-        for number, (kind, group) in enumerate(groupby(items, _kind_of)):
-            if number:
-                raise UserError(f"{source} mixes text, conversations or token ids. Pass one kind.")
-            if kind == "tokens":
-                tables = ready.tables(group, vocabulary, limit, sources.instructions, note)
-            elif kind == "instructions":
-                tables = _in_tables(instructions.rows(group, tokenizer, limit, note))
-            else:
-                tables = _in_tables(tokenize(group, tokenizer))
-            for table in tables:
-                if len(tokenizer) > vocabulary:
-                    _check_known(table, tokenizer, vocabulary, source)
+        about = cache.find(place)
+        if about is None:
+            notes: list[str] = []
+            about = cache.store(place, self._checked_tables(name, files, notes), notes)
+        return about | {"place": place}
+
+    @property
+    def _vocabulary(self) -> int:
+        return getattr(self.tokenizer, "model_vocab_size", len(self.tokenizer))
+
+    def _checked_tables(
+        self, name: str, files: list[Path] | None, notes: list[str]
+    ) -> Iterator[pa.Table]:
+        count = truncated = 0
+        with progress(desc="Tokenizing", unit=" examples", delay=2) as bar:
+            for table in self._tables(name, files, notes.append):
+                if len(self.tokenizer) > self._vocabulary:
+                    self._require_known_tokens(table, name)
                 if "truncated" in table.column_names:
                     truncated += sum(map(bool, table["truncated"].to_pylist()))
                     table = table.drop_columns("truncated")
                 count += len(table)
                 bar.update(len(table))
                 yield table
-    if not count:
-        raise UserError(" ".join([f"{source} is empty of examples.", *notes, "Pass other data."]))
-    if truncated:
-        notes.append(
-            f"{source}: truncated {truncated:,} of {count:,} examples ({truncated / count:.1%})."
+        if not count:
+            raise UserError(" ".join([f"{name} is empty of examples.", *notes, "Pass other data."]))
+        if truncated:
+            share = f"{truncated / count:.1%}"
+            notes.append(f"{name}: truncated {truncated:,} of {count:,} examples ({share}).")
+
+    def _tables(self, name: str, files: list[Path] | None, note: Note) -> Iterator[pa.Table]:
+        limit = self.sources.max_length or 0
+        for number, (kind, items) in enumerate(groupby(self._read(files, note), _kind_of)):
+            if number > 0:
+                raise UserError(f"{name} mixes text, conversations or token ids. Pass one kind.")
+            if kind == "tokens":
+                labels = self.sources.instructions
+                yield from ready.tables(items, self._vocabulary, limit, labels=labels, note=note)
+            elif kind == "instructions":
+                yield from _in_tables(instructions.rows(items, self.tokenizer, limit, note))
+            else:
+                yield from _in_tables(self.tokenize(items, self.tokenizer, **self.settings))
+
+    def _read(self, files: list[Path] | None, note: Note) -> Iterator[Any]:
+        sources = self.sources
+        summarizes = len(sources.columns) == 2
+        if sources.own_columns:
+            if files is None:
+                raise UserError(f"pass --train-data with the columns {sources.own_columns}.")
+            return records.read_rows(files, sources.own_columns, note, sources.encoding)
+        if files is None:
+            return corpus.summaries() if summarizes else corpus.prose()
+        others = []
+        if sources.max_length and not summarizes:
+            others.append(["input_ids"])
+        if sources.instructions:
+            others += [["messages"], ["prompt", "completion"]]
+        return records.read_documents(
+            files,
+            sources.columns,
+            note,
+            encoding=sources.encoding,
+            summary_list=sources.summary_list,
+            others=others,
         )
 
-
-def _check_known(table: pa.Table, tokenizer: Any, vocabulary: int, source: str) -> None:
-    for name in {"input_ids", "labels"} & set(table.column_names):
-        if (top := pc.max(pc.list_flatten(table[name])).as_py() or 0) >= vocabulary:
-            raise UserError(
-                f"{source} holds {tokenizer.decode([top])!r}, a token that the tokenizer has and "
-                "the model lacks. Take it out of the text, or resize the model's embeddings."
-            )
+    def _require_known_tokens(self, table: pa.Table, name: str) -> None:
+        for column in {"input_ids", "labels"} & set(table.column_names):
+            highest = pc.max(pc.list_flatten(table[column])).as_py() or 0
+            if highest >= self._vocabulary:
+                raise UserError(
+                    f"{name} holds {self.tokenizer.decode([highest])!r}, a token that the "
+                    "tokenizer has and the model lacks. Take it out of the text, or resize the "
+                    "model's embeddings."
+                )
 
 
 def _kind_of(item: object) -> str:
@@ -196,21 +238,25 @@ def _kind_of(item: object) -> str:
     return "tokens" if item.columns == ["input_ids"] else "instructions"
 
 
-def _in_tables(rows: Iterator[dict[str, Any]]) -> Iterator[pa.Table]:
-    """Lists hold token ids, unless the first has fractions; tuples hold texts."""
-    rows, types = iter(rows), dict[str, Any]()
+def _in_tables(rows: Iterator[Any]) -> Iterator[pa.Table]:
+    """The first row decides the columns and their types."""
+    rows = map(_groups.join, rows)
+    types: dict[str, pa.DataType | None] = {}
     while group := list(islice(rows, 256)):
-        for name, first in group[0].items() if not types else ():
-            inner = (
-                pa.float64()
-                if isinstance(first, list) and float in map(type, first)
-                else pa.int32()
-            )
-            types[name] = (
-                pa.list_(pa.string() if isinstance(first, tuple) else inner)
-                if isinstance(first, list | tuple)
-                else None
-            )
-        types |= {"truncated": None} if any("truncated" in row for row in group) else {}
-        columns = {name: pa.array([row.get(name) for row in group], x) for name, x in types.items()}
+        types = types or {name: _arrow_type(value) for name, value in group[0].items()}
+        if any("truncated" in row for row in group):
+            types["truncated"] = None
+        if added := set().union(*group) - types.keys():
+            raise UserError(f"only some examples have {min(added)!r}. Give all the same keys.")
+        columns = {name: pa.array([row.get(name) for row in group], types[name]) for name in types}
         yield pa.table(columns | {"length": columns["input_ids"].value_lengths()})
+
+
+def _arrow_type(value: Any) -> pa.DataType | None:
+    """A tuple holds texts, and a list token ids, unless it has fractions. Arrow infers the rest."""
+    if isinstance(value, tuple):
+        return pa.list_(pa.string())
+    if isinstance(value, list):
+        has_fractions = any(isinstance(item, float) for item in value)
+        return pa.list_(pa.float64() if has_fractions else pa.int32())
+    return None

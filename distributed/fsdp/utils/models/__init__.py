@@ -3,7 +3,7 @@
 from .architectures import find_blocks
 from .compiling import compile_blocks
 from .generation import continue_text
-from .head import summed_cross_entropy
+from .head import log_probabilities, summed_cross_entropy, target_logits
 from .kernels import no_padding
 from .opening import open_model
 from .tokenizer import decoder_start, open_tokenizer, tokenizer_for

@@ -1,6 +1,6 @@
 """What is known of each architecture. tools/sweep.py checks all of it against the stock models."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from torch import nn
@@ -29,67 +29,99 @@ _REFUSED = {
 # Switches that change only what a forward pass returns, and the values that training needs.
 HARMLESS = {"return_dict": True, "output_attentions": False, "output_hidden_states": False}
 
+
+class _Kind(NamedTuple):
+    models: str
+    script: str
+
+
 _KINDS = {
-    "AutoModelForSeq2SeqLM": ("encoder-decoders", "T5_training.py"),
-    "AutoModelForMaskedLM": ("masked language models", "BERT_training.py"),
-    "AutoModelForCausalLM": ("causal language models", "GPT2_training.py"),
+    "AutoModelForSeq2SeqLM": _Kind("encoder-decoders", "T5_training.py"),
+    "AutoModelForMaskedLM": _Kind("masked language models", "BERT_training.py"),
+    "AutoModelForCausalLM": _Kind("causal language models", "GPT2_training.py"),
 }
 
 
-def _kind(config: Any) -> str | None:
+def auto_class_name(config: Any) -> str | None:
+    """Which of the three scripts' Auto classes this model is made for, if any."""
     seq2seq = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-    if seq2seq or config.is_encoder_decoder:  # Only one of the two: an audio model, or half a BART.
-        return "AutoModelForSeq2SeqLM" if seq2seq and config.is_encoder_decoder else None
+    if seq2seq and config.is_encoder_decoder:
+        return "AutoModelForSeq2SeqLM"
+    if seq2seq or config.is_encoder_decoder:
+        return None  # An audio model, or half a BART.
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
-        causal and _switched(config)
-    ):
-        return "AutoModelForMaskedLM"
-    return "AutoModelForCausalLM" if causal else None
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if causal and (not masked or _causal_switch(config)):
+        return "AutoModelForCausalLM"
+    return "AutoModelForMaskedLM" if masked else None
 
 
-def _switched(config: Any) -> str | None:
-    """The switch that makes an encoder causal."""
+def _causal_switch(config: Any) -> str | None:
+    """The switch that makes an encoder causal, if it is on."""
     return next((name for name in ("is_decoder", "causal") if getattr(config, name, False)), None)
 
 
+def predicts_tokens(model: Any) -> bool:
+    """Whether it has a language model's head, and not, say, a classifier's."""
+    return hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None
+
+
 def check_config(config: Any, wanted: str) -> None:
-    """Refuse what would train on another task than the script's, or with another loss."""
-    name, family, text = config.name_or_path, config.model_type, config.get_text_config()
-    if (kind := _kind(config)) != wanted:
-        why = f", with {_switched(config)} set in its config.json" * bool(
-            wanted == "AutoModelForMaskedLM" and _switched(config)
-        )
-        fix = f"Run {_KINDS[kind][1]}, or pass" if kind else "No script here trains it. Pass"
+    """Refuse what would train on another task than the class `wanted`, or with another loss."""
+    if wanted in _KINDS:  # With any other class, the task is the caller's own.
+        _require_kind(config, wanted)
+    if reason := _REFUSED.get(config.model_type):
         raise UserError(
-            f"{name} is of type {family}{why}, but this script trains {_KINDS[wanted][0]}. "
-            f"{fix} another --model."
+            f"{config.name_or_path} is of type {config.model_type}, {reason}. Pass another --model."
         )
-    if family in _REFUSED:
-        raise UserError(f"{name} is of type {family}, {_REFUSED[family]}. Pass another --model.")
-    causal = wanted == "AutoModelForCausalLM"
-    switches = {
+    _refuse_switches(config, wanted)
+    for part in (config, config.get_text_config()):
+        for switch, rate in list(vars(part).items()):
+            if "layerdrop" in switch and rate:
+                say(f"warning: {switch} is set to 0, since all ranks must run the same layers.")
+                setattr(part, switch, 0.0)
+
+
+def _require_kind(config: Any, wanted: str) -> None:
+    kind = auto_class_name(config)
+    if kind == wanted:
+        return
+    found = f"{config.name_or_path} is of type {config.model_type}"
+    if wanted == "AutoModelForMaskedLM" and _causal_switch(config):
+        found += f", with {_causal_switch(config)} set in its config.json"
+    fix = f"Run {_KINDS[kind].script}, or pass" if kind else "No script here trains it. Pass"
+    raise UserError(
+        f"{found}, but this script trains {_KINDS[wanted].models}. {fix} another --model."
+    )
+
+
+def _refuse_switches(config: Any, wanted: str) -> None:
+    name = config.name_or_path
+    text_config = config.get_text_config()
+    must_be_off = {
         "quantization_config": "FSDP trains whole weights",
         "output_router_logits": "its balancing loss would depend on how ranks share a batch",
         "z_loss_coefficient": "these scripts do not add that loss",
         "sparse_prediction": "these scripts pick the targets themselves",
-        "use_bidirectional_attention": causal and "tokens would see their own targets",
-        "is_causal": wanted == "AutoModelForMaskedLM" and "tokens would see only those before them",
     }
-    for switch, reason in switches.items():
-        if reason and any(
-            getattr(x, switch, None) not in (None, 0, "vision") for x in (config, text)
-        ):
-            raise UserError(
-                f"{name} sets {switch}, but {reason}. Use a copy without it in config.json."
-            )
-    for switch in ["is_causal", *["is_decoder"] * (family == "bert-generation")] if causal else []:
-        if getattr(text, switch, True) is False:
+    must_be_on = []
+    if wanted == "AutoModelForMaskedLM":
+        must_be_off["is_causal"] = "tokens would see only those before them"
+    if wanted == "AutoModelForCausalLM":
+        must_be_off["use_bidirectional_attention"] = "tokens would see their own targets"
+        must_be_on.append("is_causal")
+        if config.model_type == "bert-generation":
+            must_be_on.append("is_decoder")
+
+    for switch, reason in must_be_off.items():
+        for part in (config, text_config):
+            if getattr(part, switch, None) not in (None, 0, "vision"):
+                raise UserError(
+                    f"{name} sets {switch}, but {reason}. Use a copy without it in config.json."
+                )
+    for switch in must_be_on:
+        if getattr(text_config, switch, True) is False:
             raise UserError(f"{name} would see its own targets. Set {switch} in its config.json.")
-    for part in (config, text):
-        for switch in [key for key, rate in vars(part).items() if "layerdrop" in key and rate]:
-            say(f"warning: {switch} is set to 0, since all ranks must run the same layers.")
-            setattr(part, switch, 0.0)
 
 
 def check_model(model: nn.Module) -> None:
@@ -105,8 +137,9 @@ def check_model(model: nn.Module) -> None:
 
 def positions(config: Any) -> int | None:
     """The longest input, if the config says."""
-    names = "max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len"
-    limit = next(filter(None, (getattr(config.get_text_config(), name, None) for name in names)), 0)
+    limit = 0
+    for name in ("max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len"):
+        limit = limit or getattr(config.get_text_config(), name, None) or 0
     if config.model_type in _OFFSET_POSITIONS:
         limit -= (config.pad_token_id or 0) + 1
     return limit if limit > 0 else None
@@ -122,13 +155,17 @@ def find_blocks(model: nn.Module) -> tuple[type[nn.Module], ...]:
 
     `_no_split_modules` is missing from some models, and names embeddings in others.
     """
-    found: dict[type[nn.Module], None] = {}
+    found: list[type[nn.Module]] = []
     for child in model.children():
-        if isinstance(child, nn.ModuleList):
-            layers = [layer for layer in child if list(layer.children())]
-            found |= dict.fromkeys(
-                type(x) for x in layers if not type(x).__module__.startswith("torch.")
-            )
-        if not isinstance(child, nn.ModuleList) or any(isinstance(x, nn.ModuleList) for x in child):
-            found |= dict.fromkeys(find_blocks(child))
-    return tuple(found)
+        if not isinstance(child, nn.ModuleList):
+            found += find_blocks(child)
+            continue
+        found += [type(member) for member in child if _is_layer(member)]
+        if any(isinstance(member, nn.ModuleList) for member in child):
+            found += find_blocks(child)
+    return tuple(dict.fromkeys(found))
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """It has parts, and is not one of PyTorch's own containers."""
+    return bool(list(module.children())) and not type(module).__module__.startswith("torch.")

@@ -21,7 +21,9 @@ def compile_blocks(model: nn.Module, block: type | tuple[type, ...]) -> None:
 
 def _compiled_in_training(compiled: Any, eager: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Evaluation and generation would each need graphs of their own, for little gain."""
-    return (compiled if torch.is_grad_enabled() else eager)(*args, **kwargs)
+    if torch.is_grad_enabled():
+        return compiled(*args, **kwargs)
+    return eager(*args, **kwargs)
 
 
 def _clamped(function: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:

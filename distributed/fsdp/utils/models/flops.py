@@ -1,8 +1,7 @@
 """The useful work in a step, and the most that a GPU can do: the two sides of MFU."""
 
 import re
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -10,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..data.batching import Batch
 from ..fsdp1 import plain_name
-from .architectures import PLAIN
+from .architectures import PLAIN, predicts_tokens
 
 # Dense 16-bit TFLOP/s. Data sheets often headline twice this, with sparsity.
 _PEAKS = {
@@ -24,7 +23,6 @@ _PEAKS = {
     "L4": 121,
     "T4": 65,
 }
-_known: WeakKeyDictionary[nn.Module, tuple[int, int, int]] = WeakKeyDictionary()
 
 
 def peak_flops(device_name: str, dtype: torch.dtype) -> float | None:
@@ -33,33 +31,55 @@ def peak_flops(device_name: str, dtype: torch.dtype) -> float | None:
     return known[0] * 1e12 if known and dtype.itemsize == 2 else None
 
 
+class _WeightsUsed(NamedTuple):
+    """How many weights each token of a kind is multiplied by."""
+
+    per_input: int
+    per_decoded: int
+    per_target: int
+
+
+class FlopCounter:
+    """The matrix products of a forward and backward pass, less padding and recomputation."""
+
+    def __init__(self, model: Any):
+        self._config: Any = getattr(model, "config", None)
+        self._weights = _weights_used(model) if _is_known(model) else None
+
+    def count(self, batches: list[Batch]) -> int:
+        """It is 0 where it is not known: for other models than plain ones, or frozen weights."""
+        if self._weights is None:
+            return 0
+        config = self._config
+        heads = config.num_attention_heads
+        width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        decoder_layers = getattr(config, "num_decoder_layers", 0)
+        products = 0
+        for batch in batches:
+            products += self._weights.per_target * len(batch.targets)
+            for inputs, decoded in batch.lengths:
+                products += self._weights.per_input * inputs + self._weights.per_decoded * decoded
+                attended_pairs = config.num_hidden_layers * inputs**2
+                attended_pairs += decoder_layers * decoded * (decoded + inputs)
+                products += 2 * width * attended_pairs
+        return 6 * products  # A multiply and an add, once forward and twice backward.
+
+
 def training_flops(model: Any, batches: list[Batch]) -> int:
-    """The matrix products of a forward and backward pass, less padding and recomputation.
-
-    It is 0 where it is not known: for other architectures than the plain ones, or frozen weights.
-    """
-    if model not in _known:
-        _known[model] = _weights_used(model)
-    if not any(_known[model]):
-        return 0
-    config, (per_input, per_decoded, per_target) = model.config, _known[model]
-    heads = config.num_attention_heads
-    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    decoder_layers = getattr(config, "num_decoder_layers", 0)
-    products = sum(per_target * len(batch.targets) for batch in batches)
-    for inputs, decoded in (pair for batch in batches for pair in batch.lengths):
-        pairs = config.num_hidden_layers * inputs**2 + decoder_layers * decoded * (decoded + inputs)
-        products += per_input * inputs + per_decoded * decoded + 2 * width * pairs
-    return 6 * products  # A multiply and an add, once forward and twice backward.
+    """`FlopCounter`, for one step."""
+    return FlopCounter(model).count(batches)
 
 
-def _weights_used(model: Any) -> tuple[int, int, int]:
-    """How many weights each input token, decoder token and target is multiplied by."""
-    config = getattr(model, "config", None)
-    plain = getattr(config, "model_type", None) in PLAIN
-    unusual = any(getattr(config, x, None) for x in ("add_cross_attention", "use_sliding_window"))
-    if not plain or unusual or not all(weight.requires_grad for weight in model.parameters()):
-        return 0, 0, 0
+def _is_known(model: Any) -> bool:
+    if not predicts_tokens(model) or model.config.model_type not in PLAIN:
+        return False
+    for switch in ("add_cross_attention", "use_sliding_window"):
+        if getattr(model.config, switch, None):
+            return False
+    return all(weight.requires_grad for weight in model.parameters())
+
+
+def _weights_used(model: Any) -> _WeightsUsed:
     head = set(model.get_output_embeddings().modules())
     per_input = per_decoded = per_target = 0
     for name, module in model.named_modules():
@@ -77,5 +97,4 @@ def _weights_used(model: Any) -> tuple[int, int, int]:
             per_decoded += size
         else:
             per_input += size
-
-    return per_input, per_decoded, per_target
+    return _WeightsUsed(per_input, per_decoded, per_target)

@@ -24,16 +24,18 @@ def generate(
     fsdp2 = isinstance(model, FSDPModule)
     if fsdp2 and "generate" not in vars(model):
         register_fsdp_forward_method(model, "generate")
-    outputs: list[tuple[int, list[int]]] = []
+    outputs: dict[int, list[int]] = {}
     # Each new token is a new shape, for which cuDNN's attention would build a new plan.
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     with evaluating(model), sdpa_kernel(kernels):
         for batch in batches:
-            inputs, mask = batch.input_ids, batch.attention_mask
+            mask = batch.attention_mask
+            if mask is None:
+                mask = torch.ones_like(batch.input_ids)
             with nullcontext() if fsdp2 else fsdp1.root_gathered(model):
                 ids = model.generate(
-                    input_ids=inputs,
-                    attention_mask=torch.ones_like(inputs) if mask is None else mask.long(),
+                    input_ids=batch.input_ids,
+                    attention_mask=mask.long(),
                     max_new_tokens=max_new_tokens,
                     do_sample=False,
                     num_beams=beams,
@@ -42,16 +44,23 @@ def generate(
                     use_cache=True,
                     synced_gpus=True,  # A rank that has finished must still join the gathers.
                 )
-            outputs += zip(batch.rows, ids.tolist(), strict=False)  # Filler has no row.
-    return [ids for _, ids in sorted(pair for share in gather(outputs) for pair in share)]
+            outputs.update(zip(batch.rows, ids.tolist(), strict=False))  # Filler has no row.
+    for share in gather(outputs):
+        outputs.update(share)
+    return [outputs[row] for row in sorted(outputs)]
 
 
 def continue_text(model: Any, tokenizer: Any, text: str, device: torch.device) -> str:
     """`text` and up to 64 greedy tokens more. A text too long for the model loses its start."""
     room = positions(model.config) or 2**16
-    more = min(64, room // 2)
-    ids = (frame(tokenizer)[0] + encode(tokenizer, [text])[0])[more - room :]
-    batch = collate([{"input_ids": ids, "labels": ids}], [0], device, len(ids))
-    made = generate(model, [batch], more)[0]
-    start, whole = (tokenizer.decode(x, skip_special_tokens=True) for x in (ids, made))
-    return text + whole[len(start) :]
+    new_tokens = min(64, room // 2)
+    opening, _ = frame(tokenizer)
+    prompt = opening + encode(tokenizer, [text])[0]
+    prompt = prompt[-(room - new_tokens) :]
+    example = {"input_ids": prompt, "labels": prompt}
+    batch = collate([example], rows=[0], device=device, limit=len(prompt))
+    (output,) = generate(model, [batch], max_new_tokens=new_tokens)
+    # Decoded alone, the new tokens could lose the space before them.
+    before = tokenizer.decode(prompt, skip_special_tokens=True)
+    after = tokenizer.decode(output, skip_special_tokens=True)
+    return text + after[len(before) :]

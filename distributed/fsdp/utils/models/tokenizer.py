@@ -7,8 +7,8 @@ import transformers
 
 from ..data import frame
 from ..errors import UserError
-from .architectures import _kind
-from .opening import _load
+from ._hub import load_in_turns
+from .architectures import auto_class_name
 
 
 def open_tokenizer(name: str, vocab_size: int) -> Any:
@@ -18,35 +18,47 @@ def open_tokenizer(name: str, vocab_size: int) -> Any:
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ValueError("it has no vocabulary")
         # Added tokens may lie beyond the model's, as bart-large-cnn's <mask> does.
-        if set(range(vocab_size, tokenizer.vocab_size)) - tokenizer.added_tokens_decoder.keys():
+        beyond = set(range(vocab_size, tokenizer.vocab_size))
+        if beyond - tokenizer.added_tokens_decoder.keys():
             raise ValueError(f"it has {len(tokenizer)} tokens, and the model only {vocab_size}")
         tokenizer.model_vocab_size = vocab_size
         return tokenizer
 
     advice = "Save the model's tokenizer beside its config."
-    return _load(name, f"cannot load the tokenizer of {{name}}: {{{{}}}}. {advice}", load)
+    return load_in_turns(name, load, failure=f"cannot load the tokenizer of {name}: {{}}. {advice}")
 
 
 def tokenizer_for(model: Any, name: str) -> Any:
     config = model.config.get_text_config()
     tokenizer = open_tokenizer(name, config.vocab_size)
-    ends = getattr(config, "eos_token_id", None)
-    end = ends[0] if isinstance(ends, list) else ends
-    in_config = end is not None and end < len(tokenizer) and tokenizer.convert_ids_to_tokens(end)
-    stand_ins = {"eos_token": tokenizer.sep_token or in_config}
-    if _kind(model.config) == "AutoModelForMaskedLM":
-        stand_ins = {"cls_token": tokenizer.bos_token, "sep_token": tokenizer.eos_token}
-        stand_ins["mask_token"] = None
-        if len(tokenizer) > config.vocab_size:  # Masking draws from all of them.
-            raise UserError(f"{name} has fewer tokens than its tokenizer. Resize its embeddings.")
-    for token, stand_in in stand_ins.items():
-        if not (getattr(tokenizer, token) or stand_in):
+
+    def require(token: str, stand_in: str | None) -> None:
+        if getattr(tokenizer, token):
+            return
+        if not stand_in:
             raise UserError(
                 f"the tokenizer of {name} has no {token}. Name one in its tokenizer_config.json."
             )
-        if not getattr(tokenizer, token):
-            setattr(tokenizer, token, stand_in)
+        setattr(tokenizer, token, stand_in)
+
+    if auto_class_name(model.config) == "AutoModelForMaskedLM":
+        if len(tokenizer) > config.vocab_size:  # Masking draws from all of them.
+            raise UserError(f"{name} has fewer tokens than its tokenizer. Resize its embeddings.")
+        require("cls_token", stand_in=tokenizer.bos_token)
+        require("sep_token", stand_in=tokenizer.eos_token)
+        require("mask_token", stand_in=None)
+    else:
+        require("eos_token", stand_in=tokenizer.sep_token or _end_token_of(config, tokenizer))
     return tokenizer
+
+
+def _end_token_of(config: Any, tokenizer: Any) -> str | None:
+    end = getattr(config, "eos_token_id", None)
+    if isinstance(end, list):
+        end = end[0]
+    if end is None or end >= len(tokenizer):
+        return None
+    return tokenizer.convert_ids_to_tokens(end)
 
 
 def decoder_start(model: Any, tokenizer: Any) -> int:
@@ -56,10 +68,12 @@ def decoder_start(model: Any, tokenizer: Any) -> int:
         config.decoder_start_token_id = config.pad_token_id
         if model.generation_config.decoder_start_token_id is None:
             model.generation_config.decoder_start_token_id = config.pad_token_id
-    last = (frame(tokenizer, target=True)[1] or [tokenizer.eos_token_id])[-1]
+    _, closing = frame(tokenizer, target=True)
+    last = closing[-1] if closing else tokenizer.eos_token_id
     try:
-        if shift := getattr(model, "prepare_decoder_input_ids_from_labels", None):
-            return int(shift(torch.tensor([[last, last]]))[0, 0])
+        if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+            shifted = model.prepare_decoder_input_ids_from_labels(torch.tensor([[last, last]]))
+            return int(shifted[0, 0])
         return int(config.decoder_start_token_id)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         raise UserError(

@@ -47,24 +47,11 @@ def choose_trained(model: Any, trained: Trained) -> None:
 def _add_lora(model: Any, rank: int, alpha: float | None, targets: Sequence[str] | None) -> None:
     import peft  # An optional dependency.
 
-    names = [name for name, _ in model.named_modules()]
-    targets = [part for target in targets or () for part in target.split(",") if part]
-    targets = [] if targets == ["all-linear"] else targets
-    for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            layers = {name.rpartition(".")[2] for name, m in model.named_modules() if _is_linear(m)}
-            raise UserError(
-                f"--lora-targets {target} matches no layer. Choose from {sorted(layers)}."
-            )
-    head, place = model.get_output_embeddings(), model.config.name_or_path
-    every = [
-        name for name, module in model.named_modules() if _is_linear(module) and module is not head
-    ]
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=alpha or 2 * rank,
-        target_modules=targets or every,
-        base_model_name_or_path=os.path.abspath(place) if os.path.isdir(place) else place,
+        target_modules=_lora_targets(model, targets or ()),
+        base_model_name_or_path=_from_any_folder(model.config.name_or_path),
     )
     on_meta = next(model.parameters()).is_meta
     with warnings.catch_warnings(action="ignore"):  # That it has noticed GPT-2's transposed layers.
@@ -76,6 +63,23 @@ def _add_lora(model: Any, rank: int, alpha: float | None, targets: Sequence[str]
                 f"peft cannot adapt this model: {cause} Pass other --lora-targets."
             ) from None
     adapters.lora_layers(model)  # What cannot be merged is refused now, and not after training.
+
+
+def _lora_targets(model: Any, asked: Sequence[str]) -> list[str]:
+    targets = [part for target in asked for part in target.split(",") if part]
+    modules = dict(model.named_modules())
+    linear = [name for name, module in modules.items() if _is_linear(module)]
+    if targets in ([], ["all-linear"]):
+        return [name for name in linear if modules[name] is not model.get_output_embeddings()]
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in modules):
+            choices = sorted({name.rpartition(".")[2] for name in linear})
+            raise UserError(f"--lora-targets {target} matches no layer. Choose from {choices}.")
+    return targets
+
+
+def _from_any_folder(name: str) -> str:
+    return os.path.abspath(name) if os.path.isdir(name) else name
 
 
 def _is_linear(module: Any) -> bool:

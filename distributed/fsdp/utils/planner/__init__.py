@@ -1,3 +1,3 @@
-"""Will it fit? Only --dry-run and the message after running out of memory import this."""
+"""Will it fit? This serves --dry-run, and the message after running out of memory."""
 
-from .advice import describe_memory
+from .advice import Planner

@@ -1,55 +1,93 @@
 """The memory lines of the plan, and the search for flags that fit."""
 
 import bisect
-import copy
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from math import ceil
 from typing import Any
 
+import torch
+from torch import nn
+
 from ..errors import UserError
 from ..models import find_blocks
 from ..run.flags import Flags
+from ..run.plan import unit_weights
 from ..wrapping import select_units
-from .peak import PARTS, peak, unit_weights
+from ._stand_ins import meta_copy
+from .peak import PARTS, peak
 from .tracing import Stretch, trace
 
 USABLE = 0.85  # The rest is for the CUDA context, NCCL's buffers and fragmentation.
 _MOST_RANKS = 2**13
-# Each rung saves more memory than the one before and costs more time, as in docs/tuning.md.
-_LADDER: list[dict[str, Any]] = [
-    {"activation_checkpointing": 0},
-    {"activation_checkpointing": 2},
-    {"activation_checkpointing": 1},
-    {"activation_offload": True},
-    {"max_inflight_gathers": 1},
-]
 
 
 class Planner:
-    def __init__(self, model: Any, args: Flags):
-        """`model` is on the meta device, and is changed."""
-        self._model, self._traces = model, dict[Any, list[Stretch]]()
-        for weight in model.parameters():
-            weight.data = weight.data.to(args.precision.compute)
-        self._units = select_units(
-            model, find_blocks(model), args.wrap, args.min_params, args.max_wrap_depth
-        )
-        self._own = unit_weights(model, self._units)
+    """Works on a copy of the model without weights, so make it before sharding."""
+
+    def __init__(self, model: Any, args: Flags, units: list[nn.Module] | None = None):
+        if units is None:
+            units = select_units(
+                model,
+                find_blocks(model),
+                wrap=args.wrap,
+                min_params=args.min_params,
+                max_depth=args.max_wrap_depth,
+            )
+        self._args = args
+        self._model, self._units = meta_copy(model, units, dtype=args.precision.compute)
+        self._own = unit_weights(self._model, self._units)
+        self._traces: dict[Any, list[Stretch]] = {}
+
+    def describe_peak(self) -> str:
+        """Where the memory goes and, with --gpu-memory, which flags would fit."""
+        args = self._args
+        try:
+            found = self.peak(args)
+        except UserError as error:
+            if args.gpu_memory:
+                raise
+            return f"warning: {error}"
+        device = "a CPU rank" if args.device.type == "cpu" else "a GPU"
+        lines = [f"At its peak, {device} holds:"]
+        lines += [f"  {part:20}{_gib(found[part]):>12}" for part in PARTS]
+        if args.gpu_memory:
+            room = USABLE * args.gpu_memory * 2**30
+            verdict = "It fits" if found.total() <= room else "It does not fit"
+            lines.append(f"{verdict} in {args.gpu_memory:g} GiB, of which {_gib(room)} is usable.")
+            lines.append(recommend(self, args, room))
+        return "\n".join([*lines, f"Peak per rank: {_gib(found.total())}"])
+
+    @contextmanager
+    def advising_if_out_of_memory(self) -> Iterator[None]:
+        """Add flags that would fit to such an error. Other ranks may be stuck, so none is asked."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            with suppress(Exception):  # Whatever stops the planner, the cause is the memory.
+                error.add_note(self.advise())
+            raise
+
+    def advise(self) -> str:
+        """Flags that need less than those that have just run out of memory."""
+        args = self._args
+        planned = self.peak(args).total()
+        limit = planned  # Which has proved too much.
+        if args.device.type == "cuda":
+            _, card = torch.cuda.mem_get_info(args.device)
+            limit = min(limit, card)
+        return f"These flags need {_gib(planned)}. {recommend(self, args, USABLE * limit)}"
 
     def peak(self, args: Flags) -> Counter[str]:
         """Of a training step or, if its batches are larger, of an evaluation."""
         rows = min(args.batch_size, ceil(args.global_batch_size / args.ranks))
-        found = peak(self._trace(args, rows, True), self._own, args)
+        peaks = [peak(self._trace(args, rows, train=True), self._own, args)]
         if args.run_validation and args.test_batch_size > args.batch_size:
-            alone = replace(args, global_batch_size=1)
-            found = max(
-                found,
-                peak(self._trace(args, args.test_batch_size, False), self._own, alone),
-                key=Counter.total,
-            )
-        return found
+            stretches = self._trace(args, args.test_batch_size, train=False)
+            peaks.append(peak(stretches, self._own, replace(args, global_batch_size=1)))
+        return max(peaks, key=Counter.total)
 
     def state(self, args: Flags) -> int:
         """Less than any peak, and known without a trace."""
@@ -57,17 +95,17 @@ class Planner:
         return peak(done, self._own, args).total()
 
     def _trace(self, args: Flags, rows: int, train: bool) -> list[Stretch]:
-        shape = rows, args.max_length, getattr(args, "max_target_length", 0)
-        key = (
-            shape,
-            args.device.type != "cpu",
-            args.activation_checkpointing,
-            args.activation_offload,
-            train,
-        )
+        settings: dict[str, Any] = {
+            "shape": (rows, args.max_length, getattr(args, "max_target_length", 0)),
+            "gpu": args.device.type != "cpu",
+            "recompute": args.activation_checkpointing,
+            "offload": args.activation_offload,
+            "train": train,
+        }
+        key = tuple(settings.values())
         if key not in self._traces:
             try:
-                self._traces[key] = trace(self._model, self._units, *key)
+                self._traces[key] = trace(self._model, self._units, **settings)
             except (RuntimeError, TypeError, ValueError, IndexError) as error:
                 cause = str(error).strip().partition("\n")[0][:200]
                 raise UserError(
@@ -81,25 +119,11 @@ def _gib(count: float) -> str:
     return f"{count / 2**30:.2f} GiB"
 
 
-def describe_memory(model: Any, args: Flags) -> str:
-    planner = Planner(copy.deepcopy(model), args)
-    found = planner.peak(args)
-    device = "a CPU rank" if args.device.type == "cpu" else "a GPU"
-    lines = [f"At its peak, {device} holds:"]
-    lines += [f"  {part:20}{_gib(found[part]):>12}" for part in PARTS]
-    if args.gpu_memory:
-        room = USABLE * args.gpu_memory * 2**30
-        verdict = "It fits" if found.total() <= room else "It does not fit"
-        lines.append(f"{verdict} in {args.gpu_memory:g} GiB, of which {_gib(room)} leave headroom.")
-        lines.append(recommend(planner, args, room))
-    return "\n".join([*lines, f"Peak per rank: {_gib(found.total())}"])
-
-
 def recommend(planner: Planner, args: Flags, room: float) -> str:
     if best := _fastest(planner, args, room):
         need = _gib(planner.peak(best).total())
         return f"The fastest setting that fits needs {need}:\n  {_flags(best, args)}"
-    leanest = list(_rungs(args))[-1]
+    leanest = _ladder(args)[-1]
 
     def fits(ranks: int) -> bool:
         return planner.peak(replace(leanest, ranks=ranks, shard_size=ranks)).total() <= room
@@ -120,60 +144,86 @@ def recommend(planner: Planner, args: Flags, room: float) -> str:
     return "\n".join(lines)
 
 
-def _rungs(args: Flags) -> Iterator[Flags]:
-    """With one row in each forward call."""
-    args = replace(args, batch_size=1, test_batch_size=1, sharding="full", shard_size=args.ranks)
-    args = replace(args, activation_offload=False, cpu_offload=False, max_inflight_gathers=2)
-    for rung in _LADDER:
-        idle = "activation_offload" in rung and args.device.type == "cpu"
-        if not idle and not ("max_inflight_gathers" in rung and args.fsdp_version == 1):
-            yield (args := replace(args, **rung))
+def _ladder(args: Flags) -> list[Flags]:
+    """Settings with one row a call. Each saves more memory than the last, and costs more time."""
+    first = replace(
+        args,
+        batch_size=1,
+        test_batch_size=1,
+        sharding="full",
+        shard_size=args.ranks,
+        activation_checkpointing=0,
+        activation_offload=False,
+        cpu_offload=False,
+        max_inflight_gathers=2,
+    )
+    rungs = [replace(first, activation_checkpointing=every) for every in (0, 2, 1)]
+    if args.device.type != "cpu":
+        rungs.append(replace(rungs[-1], activation_offload=True))
+    if args.fsdp_version == 2:
+        rungs.append(replace(rungs[-1], max_inflight_gathers=1))
+    return rungs
 
 
 def _fastest(planner: Planner, args: Flags, room: float) -> Flags | None:
-    def need(setting: Flags) -> int:
-        return planner.peak(setting).total()
+    def fits(setting: Flags) -> bool:
+        return planner.state(setting) <= room and planner.peak(setting).total() <= room
 
-    fitting = (x for x in _rungs(args) if planner.state(x) <= room and need(x) <= room)
-    if (rung := next(fitting, None)) is None:
+    rung = next(filter(fits, _ladder(args)), None)
+    if rung is None:
         return None
+    best = _with_most_rows(planner, rung, room)
+    if args.ranks == 1:
+        return best
+    less_sharded = [replace(best, sharding="none", shard_size=1), replace(best, sharding="grad-op")]
+    if args.sharding == "hybrid":
+        less_sharded.append(replace(best, sharding="hybrid", shard_size=args.shard_size))
+    return next(filter(fits, less_sharded), best)
 
-    def sized(rows: int) -> Flags:
-        return replace(rung, batch_size=rows, test_batch_size=rows)
 
-    low, high = 1, ceil(args.global_batch_size / args.ranks)
-    if need(sized(high)) > room:
-        while high - low > 1:  # Memory is nearly linear in the rows, so few traces are needed.
-            slope = (need(sized(high)) - need(sized(low))) / (high - low)
-            guess = min(high - 1, low + max(1, int((room - need(sized(low))) / slope)))
-            low, high = (guess, high) if need(sized(guess)) <= room else (low, guess)
-        high = low
-    best = sized(high)
-    faster = [replace(best, sharding="none", shard_size=1), replace(best, sharding="grad-op")]
-    faster += [replace(best, sharding="hybrid", shard_size=args.shard_size)] * (
-        args.sharding == "hybrid"
-    )
-    return next((x for x in faster if args.ranks > 1 and need(x) <= room), best)
+def _with_most_rows(planner: Planner, setting: Flags, room: float) -> Flags:
+    """`setting` fits with one row a call."""
+
+    def with_rows(rows: int) -> Flags:
+        return replace(setting, batch_size=rows, test_batch_size=rows)
+
+    def need(rows: int) -> int:
+        return planner.peak(with_rows(rows)).total()
+
+    low = 1
+    high = ceil(setting.global_batch_size / setting.ranks)
+    if need(high) <= room:
+        return with_rows(high)
+    while high - low > 1:  # Memory is nearly linear in the rows, so few traces are needed.
+        per_row = (need(high) - need(low)) / (high - low)
+        guess = min(high - 1, low + max(1, int((room - need(low)) / per_row)))
+        if need(guess) <= room:
+            low = guess
+        else:
+            high = guess
+    return with_rows(low)
 
 
 def _flags(setting: Flags, asked: Flags) -> str:
     """To put after the user's own flags, which they overrule."""
-    words = ["--device cuda"] * (setting.device.type != "cpu")
-    words += [
-        f"--batch-size {setting.batch_size}",
-        f"--global-batch-size {setting.global_batch_size}",
-    ]
-    words += [f"--test-batch-size {setting.batch_size}"] * (
-        asked.test_batch_size != asked.batch_size
-    )
-    words += [f"--sharding {setting.sharding}"]
+    words = []
+    if setting.device.type != "cpu":
+        words.append("--device cuda")
+    words.append(f"--batch-size {setting.batch_size}")
+    words.append(f"--global-batch-size {setting.global_batch_size}")
+    if asked.test_batch_size != asked.batch_size:
+        words.append(f"--test-batch-size {setting.batch_size}")
+    words.append(f"--sharding {setting.sharding}")
     if setting.activation_checkpointing or asked.activation_checkpointing:
         words.append(f"--activation-checkpointing {setting.activation_checkpointing}")
     for name in ("activation_offload", "cpu_offload"):
-        if getattr(setting, name) or getattr(asked, name):
-            words.append(f"--{'' if getattr(setting, name) else 'no-'}{name.replace('_', '-')}")
+        if getattr(setting, name):
+            words.append(f"--{name.replace('_', '-')}")
+        elif getattr(asked, name):
+            words.append(f"--no-{name.replace('_', '-')}")
     for name in ("max_inflight_gathers", "fsdp_version"):
         if getattr(setting, name) != getattr(asked, name):
             words.append(f"--{name.replace('_', '-')} {getattr(setting, name)}")
-    drop = asked.sharding == "hybrid" != setting.sharding
-    return " ".join(words) + "\n  and no --shard-size" * drop
+    if asked.sharding == "hybrid" and setting.sharding != "hybrid":
+        words.append("\n  and no --shard-size")
+    return " ".join(words)

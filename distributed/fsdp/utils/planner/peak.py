@@ -7,93 +7,138 @@ from typing import NamedTuple
 from torch import nn
 
 from ..run.flags import Flags
-from ..run.plan import _shard
+from ..run.plan import shard_elements
 from .tracing import Stretch
 
 PARTS = "shards", "optimizer", "gathered units", "gradients in flight", "activations", "loss"
 
 
-class _Sizes(NamedTuple):
-    """The elements of a unit's shard on rank 0: all of them, and those that are trained."""
+class _Bytes(NamedTuple):
+    """What one unit takes on rank 0's device."""
 
-    held: int
-    trained: int
-
-
-def unit_weights(model: nn.Module, units: list[nn.Module]) -> dict[nn.Module, list[nn.Parameter]]:
-    taken: set[nn.Parameter] = set()
-    own = {}
-    for unit in [*units, model]:
-        own[unit] = [weight for weight in unit.parameters() if weight not in taken]
-        taken.update(own[unit])
-    return own
+    shard: int
+    optimizer: int
+    gradient_shard: int
+    whole: int  # Its gathered weights.
+    buffer: int  # That a gather arrives in, before it is copied out.
+    reduce_input: int
+    reduce_output: int
 
 
 def peak(
     stretches: list[Stretch], own: dict[nn.Module, list[nn.Parameter]], args: Flags
 ) -> Counter[str]:
     """Bytes by purpose. It follows FSDP2's allocations, and FSDP1's where they differ much."""
-    shards, fsdp1, root = args.shard_size, args.fsdp_version == 1, list(own)[-1]
-    sizes = {}
-    for unit, weights in own.items():
-        trained = [weight for weight in weights if weight.requires_grad]
-        held = _shard(weights, shards, fsdp1)  # FSDP1's flat gradient covers frozen weights too.
-        sizes[unit] = _Sizes(
-            held, held * bool(trained) if fsdp1 else _shard(trained, shards, False)
-        )
-    here = 0 if args.cpu_offload and args.device.type != "cpu" else 4  # Bytes of a sharded value.
-    compute, reduce = args.precision.compute.itemsize, args.precision.reduce.itemsize
-    whole = {unit: size.held * shards * compute for unit, size in sizes.items()}
-    if fsdp1 and shards == 1 and compute == 4 and here:
-        whole = dict.fromkeys(whole, 0)  # It computes on the weights themselves.
-    buffers = dict.fromkeys(whole, 0) if shards == 1 and not fsdp1 else whole
-    calls = ceil(args.global_batch_size / (args.batch_size * args.ranks))
-    keep = args.sharding == "grad-op"
-    kept_between_calls = keep and calls > 1 and not fsdp1
-    moments = sum(_shard([w for w in x if w.requires_grad], shards, fsdp1) for x in own.values())
-    state = Counter(shards=here * sum(x.held for x in sizes.values()), optimizer=2 * here * moments)
-
-    # The units in the order of their turns, which is the order of prefetching.
-    order = {
-        event: [x.unit for x in stretches if x.event == event and x.unit is not root]
-        for event in ("forward", "backward")
-    }
-    gathered = set(own) if kept_between_calls else set()
-    reduced = set(own) if calls > 1 else set()  # Those whose gradient shard exists.
-    coming: set[nn.Module] = set()  # Prefetched into a buffer, but not yet copied out of it.
-    last_buffer = last_reduction = 0  # FSDP2 frees each only when the next is needed.
+    held = _Holdings(stretches, own, args)
     most: Counter[str] = Counter()
     for event, unit, alive in stretches:
-        now = state + alive
-        if event in order:
-            last_buffer = buffers[unit] * (
-                event == "forward" and unit not in gathered and not fsdp1
-            )
-            gathered.add(unit)
-            if unit is not root:
-                order[event].pop(0)
-                coming |= set(order[event][: _ahead(args, event)])
-            coming -= gathered
-        elif event == "forward done" and not keep:
-            gathered.discard(unit)
-        elif event == "backward done":
-            gathered -= set() if kept_between_calls else {unit}
-            last_reduction = sizes[unit].trained * shards * reduce
-        elif event == "reduced":
-            copied = unit in reduced or reduce != 4 or not here
-            now["gradients in flight"] += sizes[unit].trained * reduce * copied
-            reduced.add(unit)
-        now["shards"] += here * sum(sizes[x].trained for x in reduced)
-        now["gathered units"] += sum(whole[x] for x in gathered) + last_buffer
-        now["gathered units"] += sum(buffers[x] for x in coming)
-        now["gradients in flight"] += last_reduction
-        most = max(most, now, key=Counter.total)
-        last_reduction *= not fsdp1 or event == "backward done"
+        most = max(most, held.after(event, unit) + alive, key=Counter.total)
     return most
 
 
-def _ahead(args: Flags, event: str) -> int:
-    """How many units are prefetched."""
-    if args.fsdp_version == 1:
-        return int(event == "backward" and args.backward_prefetch in (None, "pre"))
-    return args.max_inflight_gathers - 1 if args.max_inflight_gathers else int(event == "backward")
+def _bytes_of(weights: list[nn.Parameter], args: Flags) -> _Bytes:
+    fsdp1 = args.fsdp_version == 1
+    held = shard_elements(weights, args)
+    trained = shard_elements([weight for weight in weights if weight.requires_grad], args)
+    # FSDP1's flat gradient covers frozen weights too.
+    gradient = held if fsdp1 and trained else trained
+    value = 0 if _offloaded(args) else 4  # Bytes of a sharded value.
+    compute = args.precision.compute.itemsize
+    reduce = args.precision.reduce.itemsize
+
+    whole = buffer = held * args.shard_size * compute
+    if args.shard_size == 1 and not fsdp1:
+        buffer = 0
+    elif args.shard_size == 1 and compute == value:
+        whole = buffer = 0  # FSDP1 computes on the weights themselves.
+    return _Bytes(
+        shard=held * value,
+        optimizer=2 * trained * value,
+        gradient_shard=gradient * value,
+        whole=whole,
+        buffer=buffer,
+        reduce_input=gradient * args.shard_size * reduce,
+        reduce_output=gradient * reduce,
+    )
+
+
+def _offloaded(args: Flags) -> bool:
+    return args.cpu_offload and args.device.type != "cpu"
+
+
+class _Holdings:
+    """What FSDP holds, from event to event of a step's last forward and backward pass."""
+
+    def __init__(
+        self, stretches: list[Stretch], own: dict[nn.Module, list[nn.Parameter]], args: Flags
+    ):
+        self._args = args
+        self._fsdp1 = args.fsdp_version == 1
+        self._root = list(own)[-1]
+        self._bytes = {unit: _bytes_of(weights, args) for unit, weights in own.items()}
+        # The units that have yet to take their turn, which is the order of prefetching.
+        self._waiting: dict[str, list[nn.Module]] = {"forward": [], "backward": []}
+        for event, unit, _ in stretches:
+            if event in self._waiting and unit is not self._root:
+                self._waiting[event].append(unit)
+
+        accumulates = ceil(args.global_batch_size / (args.batch_size * args.ranks)) > 1
+        self._never_freed = accumulates and args.sharding == "grad-op" and not self._fsdp1
+        self._gathered = set(own) if self._never_freed else set()
+        self._has_gradient = set(own) if accumulates else set()
+        self._prefetched: set[nn.Module] = set()
+        # FSDP2 frees each of these only when the next is needed.
+        self._last_buffer = 0
+        self._last_reduce_input = 0
+
+    def after(self, event: str, unit: nn.Module) -> Counter[str]:
+        reduce_output = 0
+        if self._fsdp1:
+            self._last_reduce_input = 0
+        if event in ("forward", "backward"):
+            self._gather(event, unit)
+        elif event == "forward done" and self._args.sharding != "grad-op":
+            self._gathered.discard(unit)
+        elif event == "backward done":
+            self._last_reduce_input = self._bytes[unit].reduce_input
+            if not self._never_freed:
+                self._gathered.discard(unit)
+        elif event == "reduced":
+            # A first output in fp32 itself becomes the gradient shard. Any other is a copy.
+            narrow = self._args.precision.reduce.itemsize < 4
+            if unit in self._has_gradient or narrow or _offloaded(self._args):
+                reduce_output = self._bytes[unit].reduce_output
+            self._has_gradient.add(unit)
+
+        now: Counter[str] = Counter()
+        now["gathered units"] = self._last_buffer
+        now["gradients in flight"] = self._last_reduce_input + reduce_output
+        for other, size in self._bytes.items():
+            now["shards"] += size.shard
+            now["optimizer"] += size.optimizer
+            if other in self._has_gradient:
+                now["shards"] += size.gradient_shard
+            if other in self._gathered:
+                now["gathered units"] += size.whole
+            if other in self._prefetched:
+                now["gathered units"] += size.buffer
+        return now
+
+    def _gather(self, event: str, unit: nn.Module) -> None:
+        self._last_buffer = 0
+        if event == "forward" and unit not in self._gathered and not self._fsdp1:
+            self._last_buffer = self._bytes[unit].buffer
+        self._gathered.add(unit)
+        if unit is not self._root:
+            waiting = self._waiting[event]
+            waiting.pop(0)
+            self._prefetched.update(waiting[: self._prefetch_count(event)])
+        self._prefetched -= self._gathered
+
+    def _prefetch_count(self, event: str) -> int:
+        args = self._args
+        if self._fsdp1:
+            return 1 if event == "backward" and args.backward_prefetch in (None, "pre") else 0
+        if args.max_inflight_gathers:
+            return args.max_inflight_gathers - 1
+        return 1 if event == "backward" else 0

@@ -1,135 +1,190 @@
-"""All that a training loop does besides training: when to report, save, evaluate and stop."""
+"""All that a training loop does besides training: when to log, save, evaluate and stop."""
 
 import time
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from ..checkpoint import TrainState
 from ..data.batching import Batch
+from ..errors import UserError
+from ..fsdp1 import plain_name
+from ..models.flops import FlopCounter
 from ..ranks import make_mesh, say
-from . import cpu, schedule, silence, steps, stopping
-from .evaluation import Metrics
+from . import stopping
 from .flags import Flags
 from .manifest import Manifest
+from .metrics import Metrics, gather_step, starved, utilization
 from .record import write_record
 from .reporting import Reporter
-from .saving import Checkpoints
+from .saving import Saver
 
 
-class Run(ExitStack):
-    """Loads the checkpoint to resume, if any, into `state`. Every rank makes every call."""
+@contextmanager
+def open_output_folder(
+    args: Flags,
+    state: TrainState,
+    *,
+    tokenizer: Any,
+    identity: Manifest,
+    last_step: int,
+    resumed: Path | None,
+) -> Iterator["Bookkeeper"]:
+    """Make and lock the folder, record the run in it, and cut its log back to `state.step`.
 
-    def __init__(
-        self, args: Flags, state: TrainState, tokenizer: Any, identity: Manifest, epoch_steps: int
-    ):
-        super().__init__()
-        self._args, self._state, self._epoch_steps = args, state, epoch_steps
-        state.trained_only = bool(args.lora_rank)
-        cpu.tune(state.model, args.device)
-        self._checkpoints = self.enter_context(
-            Checkpoints(
-                state,
-                tokenizer,
-                identity,
-                args.resume,
-                args.output_dir,
-                checkpoint_format=args.checkpoint_format,
-                async_save=args.async_save,
-                keep_last=args.keep_last,
-                keep_best=args.keep_best,
-                eval_only=args.eval_only,
-            )
-        )
+    Until the block ends, a signal does not kill a rank: it leads to a save, and then to an exit.
+    """
+    _check_all_is_saved(state)
+    args = replace(args, resume=resumed)
+    with Saver(
+        state,
+        tokenizer,
+        identity,
+        resume_from=resumed,
+        output_dir=args.output_dir,
+        checkpoint_format=args.checkpoint_format,
+        async_save=args.async_save,
+        keep_last=args.keep_last,
+        keep_best=args.keep_best,
+        eval_only=args.eval_only,
+    ) as saver:
         if not args.eval_only:
             write_record(args, state.model.config, identity, state.step)
-        limit = schedule.last_step(epoch_steps, args.epochs, args.max_steps)
-        self.last_step = 0 if args.eval_only else limit
-        self._reporter = self.enter_context(
-            Reporter(
-                args.output_dir,
-                state.step,
-                self.last_step,
-                eval_only=args.eval_only,
-                tensorboard=args.tensorboard,
-                profile=args.profile,
-                continues=args.origin.continues,
-                data=identity["validation"]["name"],
+        with Reporter(
+            args.output_dir,
+            step=state.step,
+            last_step=last_step,
+            eval_only=args.eval_only,
+            tensorboard=args.tensorboard,
+            profile=args.profile,
+            continues=args.origin.continues,
+            data=identity["validation"]["name"],
+        ) as reporter:
+            # A kill may have come between the log and the manifest.
+            saver.note_loss(reporter.validation_loss(state.step))
+            mesh = make_mesh(args.device, args.shard_size)
+            stopping.bound_collectives(dist.group.WORLD, *mesh.get_all_groups())  # type: ignore[arg-type]
+            yield Bookkeeper(args, state, saver, reporter, last_step=last_step)
+
+
+def _check_all_is_saved(state: TrainState) -> None:
+    """What trains but is not in `state` would start afresh at a resume, and nothing would fail."""
+    groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
+    owners = Counter(weight for group in groups for weight in group["params"])
+    for name, weight in state.model.named_parameters():
+        if owners[weight] > 1:
+            raise UserError(f"{plain_name(name)} is in two optimizers. Leave it to one.")
+        if weight.requires_grad and not owners[weight]:
+            say(
+                f"warning: no optimizer of the TrainState has {plain_name(name)}. Give it a list "
+                "of all optimizers, or a resume will lose their state. Or freeze that weight."
             )
-        )
+            break
+    scheduled = any("initial_lr" in group for group in groups)  # Which a torch scheduler adds.
+    if scheduled and not any(isinstance(extra, LRScheduler) for extra in state.extras.values()):
+        say("warning: a resume will restart the scheduler. Put it in the TrainState's extras.")
+
+
+class Bookkeeper:
+    """Every rank makes every call."""
+
+    def __init__(
+        self, args: Flags, state: TrainState, saver: Saver, reporter: Reporter, last_step: int
+    ):
+        self._args = args
+        self._state = state
+        self._saver = saver
+        self._reporter = reporter
         self._first_step = state.step
-        if (loss := self._reporter.validation_loss(state.step)) is not None:
-            self._checkpoints.note_loss(loss)  # A kill may have come between log and manifest.
-        mesh = make_mesh(args.device, args.shard_size)
-        silence.bound_collectives(dist.group.WORLD, *mesh.get_all_groups())  # type: ignore[arg-type]
+        self._last_step = last_step
+        self._flops = FlopCounter(state.model)
+        self._signal = 0  # Of any rank, as of the last step.
         self._clock = time.perf_counter()  # Where the next step's seconds begin.
 
-    def start_step(self, step: int) -> None:
-        """Set the learning rate, and switch on and seed dropout."""
+    def log_step(
+        self, batches: list[Batch], *, loss: Tensor, grad_norm: Tensor, **sums: Tensor | float
+    ) -> Metrics:
+        """`loss` and each further keyword are added up over the ranks. Returns what is logged."""
         args = self._args
-        shape = args.lr, args.lr_schedule, args.warmup_steps, args.gamma, args.min_lr
-        lr = schedule.learning_rate(step, self.last_step, self._epoch_steps, *shape)
-        steps.start_step(self._state, step, lr, args.seed)
-
-    def end_step(self, batches: list[Batch], losses: list[Tensor], norm: Tensor) -> None:
-        """Log the step. If any rank got a signal, all save it and exit."""
-        trouble = self._checkpoints.failed() or self._reporter.failed()
-        done = steps.measure_step(self._state, batches, losses, norm, self._clock, trouble)
-        self._clock, metrics = done.ended, done.metrics
-        if self._args.track_memory:
+        done = gather_step(
+            self._state,
+            {"loss": loss, **sums},
+            grad_norm=grad_norm,
+            tokens=sum(batch.tokens for batch in batches),
+            flops=self._flops.count(batches),
+            started=self._clock,
+            trouble=self._saver.failed() or self._reporter.failed(),
+        )
+        self._clock = done.ended
+        self._signal = done.signal
+        metrics = done.metrics
+        if args.track_memory:
             metrics["peak_memory_bytes"] = done.peak_memory
-        metrics |= steps.utilization(metrics, self._args.device, self._args.precision.compute)
+        metrics |= utilization(metrics, args.device, args.precision.compute)
         self._reporter.write(metrics)
-        warm = self._state.step == self._first_step + 10
-        if warm and steps.starved(done, len(batches), self._args.device):
+
+        warmed_up = self._state.step == self._first_step + 10
+        if warmed_up and starved(done, calls=len(batches), device=args.device):
             say(
                 f"hint: the GPUs mostly wait, and have memory to spare. Raise --batch-size from "
-                f"{self._args.batch_size}; docs/tuning.md has recipes."
+                f"{args.batch_size}; docs/tuning.md has recipes."
             )
-        if done.trouble:
-            self._checkpoints.wait()
+        if done.trouble:  # One of these now raises it, on all ranks.
+            self._saver.wait()
             self._reporter.check()
-        if done.signal:
-            raise stopping.Stopped(done.signal)
+        return metrics
 
-    def _at(self, every: int) -> bool:
-        """The last step is left to the end of the script."""
-        step = self._state.step
-        return every > 0 and step % every == 0 and 0 < step < self.last_step
+    def log(self, metrics: Metrics) -> None:
+        """Add a line to the log. If it is an evaluation's, the step's checkpoint gets its loss."""
+        metrics = {"event": "note", "step": self._state.step, **metrics}
+        if metrics["event"] == "eval":
+            self._saver.note_loss(metrics["loss"])
+        if self._args.eval_only:  # Its line may stand among those of another model.
+            metrics["model"] = str(self._args.resume or self._args.model)
+        self._reporter.write(metrics)
+        self._reporter.check()
+        self._clock = time.perf_counter()
+
+    def save_and_exit_if_signalled(self) -> None:
+        """The ranks learn of one another's signals in `log_step`."""
+        if self._signal:
+            raise stopping.Stopped(self._signal)  # On which the Saver saves.
 
     def save_due(self) -> bool:
         """An evaluation can fail or take long, so one that is due calls for a save too."""
         return self._at(self._args.save_every) or self.evaluation_due()
 
     def evaluation_due(self) -> bool:
-        args, step = self._args, self._state.step
+        args = self._args
+        step = self._state.step
         if self._reporter.validation_loss(step) is not None:
             return False
         if step == 0:
-            return args.eval_first and self.last_step > 0
-        if step == self._first_step and not self._checkpoints.saved():
+            return args.eval_first and self._last_step > 0
+        if step == self._first_step and not self._saver.saved():
             return False  # That was up to the run whose checkpoint this one starts from.
-        return self._at(args.eval_every) or (bool(args.keep_best) and self._at(args.save_every))
+        if args.keep_best and self._at(args.save_every):
+            return True
+        return self._at(args.eval_every)
 
     def save(self) -> None:
         self._reporter.check()
-        self._checkpoints.save(interim=not self._at(self._args.save_every))
+        self._saver.save(interim=not self._at(self._args.save_every))
         self._clock = time.perf_counter()
 
-    def report(self, metrics: Metrics) -> None:
-        """Log an evaluation, and let this step's checkpoint know its loss."""
-        self._checkpoints.note_loss(metrics["loss"])
-        if self._args.eval_only:  # Its line may stand among those of another model.
-            metrics = metrics | {
-                "model": str(self._args.resume or self._args.origin.flags["model"])
-            }
-        self._reporter.write(metrics)
-        self._reporter.check()
-        self._clock = time.perf_counter()
-
-    def export(self) -> None:
+    def save_and_export(self) -> None:
         """Save the last step, and write it to `model/` for `from_pretrained`."""
         self._reporter.check()
-        self._checkpoints.finish()
+        self._saver.finish()
+
+    def _at(self, every: int) -> bool:
+        """The last step is left to the end of the script."""
+        step = self._state.step
+        return every > 0 and step % every == 0 and 0 < step < self._last_step

@@ -15,7 +15,8 @@ from .folder import put
 
 
 def export(state: checkpoint.TrainState, tokenizer: Any, output_dir: Path) -> None:
-    draft, first = output_dir / ".model.partial", dist.get_rank() == 0
+    draft = output_dir / ".model.partial"
+    first = dist.get_rank() == 0
     failure = f"cannot write to {output_dir}: {{}}. Make room there, and --resume."
     if first:
         shutil.rmtree(draft, ignore_errors=True)

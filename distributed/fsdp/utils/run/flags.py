@@ -1,8 +1,7 @@
 """The flags that the scripts share, as a typed record."""
 
 import argparse
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,39 +11,12 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 from ..data import Sources
 from ..mixed_precision import DTYPES, Precision
 from ..models.tuning import Trained
-from .silence import DEFAULT_TIMEOUT
+from .parsing import at_least, flag
+from .stopping import DEFAULT_TIMEOUT
 
-
-def flag(default: Any, help: str, **options: Any) -> Any:
-    """A field that is a flag, with `add_argument`'s options. `section` starts a part of --help."""
-    # A switch has a --no- form, with which a resume can turn it off.
-    kind = (
-        {"action": argparse.BooleanOptionalAction} if isinstance(default, bool) else {"type": _text}
-    )
-    return field(default=default, metadata={"help": help, **kind, **options})
-
-
-def _text(value: str) -> str:
-    if not value.strip():
-        raise argparse.ArgumentTypeError("is empty, as from an unset shell variable")
-    return value
-
-
-def at_least(low: float, kind: type = int, high: float = 2**63 - 1) -> Callable[[str], float]:
-    """An argparse type for a number from `low` to `high`."""
-
-    def number(text: str) -> float:
-        value = kind(text)
-        if not low <= value:
-            raise argparse.ArgumentTypeError(f"must be {low} or more, not {text}")
-        if value > high:
-            raise argparse.ArgumentTypeError(f"must be {high:,} or less, not {text}")
-        return value
-
-    return number
-
-
-_count, _positive, _amount = at_least(0), at_least(1), at_least(0, float)
+_count = at_least(0)
+_positive = at_least(1)
+_amount = at_least(0, float)
 
 
 def _encoding(name: str) -> str:
@@ -72,7 +44,7 @@ class Origin(NamedTuple):
 # fmt: off
 @dataclass(frozen=True)
 class Flags:
-    """The types are those after `read_flags`, which settles every default that depends on more."""
+    """The types are those after `settle_flags_on_all_ranks`, which fills in every default."""
 
     model: str = flag(None, "hub id or folder (%(default)s)", section="model and data")
     from_scratch: bool = flag(False, "fresh weights: read only config and tokenizer")
@@ -99,10 +71,10 @@ class Flags:
     warmup_steps: int = flag(0, "steps of linear warm-up (0)", type=_count)
     lr_schedule: str = flag("cosine", "(cosine)", choices=["cosine", "linear", "constant", "step"])
     gamma: float = flag(0.7, "the step schedule's factor per epoch (0.7)",
-        type=at_least(0, float, 10))
+        type=at_least(0, float, high=10))
     min_lr: float = flag(0.0, "the rate that the schedule falls to (0)", type=_amount)
     betas: tuple[float, float] = flag((0.9, 0.999), "AdamW's (0.9 0.999)", nargs=2,
-        type=at_least(0, float, 0.9999999), metavar="BETA")
+        type=at_least(0, float, high=0.9999999), metavar="BETA")
     max_grad_norm: float = flag(1.0, "clip to this; 0 only logs (1.0)", type=_amount)
     grad_norm_type: float = flag("2", "(2)", choices=["1", "2", "inf"])
 
@@ -148,10 +120,10 @@ class Flags:
         type=_positive, nargs="?", const=1, metavar="N")
     checkpoint_format: str = flag("sharded", "(sharded)", choices=["sharded", "full"])
     async_save: bool = flag(False, "write checkpoints while training goes on")
-    resume: Path | None = flag(None, "go on from this run or checkpoint (--output-dir)",
+    resume: Path | bool | None = flag(None, "go on from this run or checkpoint (--output-dir)",
         nargs="?", const=True, metavar="FOLDER")
     timeout: float = flag(DEFAULT_TIMEOUT, "give up on a rank that is silent for so long (1800)",
-        type=at_least(1, float, 10**8), metavar="SECONDS")
+        type=at_least(1, float, high=10**8), metavar="SECONDS")
 
     eval_every: int = flag(0, "(only at the end)", type=_count, metavar="STEPS",
         section="evaluation and reports")
@@ -165,13 +137,21 @@ class Flags:
 
     # No flags: the ranks that were launched, or that --dry-run plans for; and the rest of run.json.
     ranks: int = 1
-    origin: Origin = Origin([], {}, [], {}, False)
+    origin: Origin = Origin(command=[], flags={}, automatic=[], changed={}, continues=False)
 
     @property
     def sources(self) -> Sources:
-        splits = self.dataset_config, self.train_split, self.val_split
-        columns, rest = (self.text_column,), (self.eval_only, self.encoding, self.max_length)
-        return Sources(self.train_data, self.val_data, *splits, columns, *rest)
+        return Sources(
+            train=self.train_data,
+            validation=self.val_data,
+            config=self.dataset_config,
+            train_split=self.train_split,
+            validation_split=self.val_split,
+            columns=(self.text_column,),
+            validation_only=self.eval_only,
+            encoding=self.encoding,
+            max_length=self.max_length,
+        )
 
     @property
     def trained(self) -> Trained:
@@ -179,8 +159,9 @@ class Flags:
 
     @property
     def offload(self) -> OffloadPolicy:
-        pinned = self.device.type == "cuda"
-        return CPUOffloadPolicy(pinned) if self.cpu_offload else OffloadPolicy()
+        if self.cpu_offload:
+            return CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
+        return OffloadPolicy()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ import secrets
 import tempfile
 import time
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -16,34 +17,31 @@ from ..ranks import gather, say, together
 from .manifest import checksum, sync
 
 _NFS_CACHE_SECONDS = 65  # For so long, a client may remember that a name did not exist.
-_locks: dict[Path, filelock.BaseFileLock] = {}
 
 
-def claim(folder: Path) -> None:
-    """Lock `folder`, if it exists, until `release`. The system unlocks it if the process dies."""
-    with together():
-        if dist.get_rank() == 0 and folder.is_dir() and folder.resolve() not in _locks:
-            _lock(folder)
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of `folder`, if it exists. The system unlocks it if the process dies."""
+    with ExitStack() as held:
+        with together():
+            if dist.get_rank() == 0 and folder.is_dir():
+                held.callback(_lock(folder).release)
+        yield
 
 
-def _lock(folder: Path) -> None:
-    lock = _locks[folder.resolve()] = filelock.FileLock(folder / ".lock")
+def _lock(folder: Path) -> filelock.BaseFileLock:
+    lock = filelock.FileLock(folder.resolve() / ".lock", is_singleton=True)
     try:
         # filelock warns, and falls back to a marker file that would outlive a killed run.
         with warnings.catch_warnings(action="error", category=UserWarning):
             lock.acquire(timeout=2)  # A killed run may take a moment to end.
     except filelock.Timeout:
-        del _locks[folder.resolve()]
         raise UserError(
             f"another run is writing to {folder}. Let it end, or pass another --output-dir."
         ) from None
     except (OSError, NotImplementedError, UserWarning):
         say(f"warning: cannot lock {folder}. Make sure that no other run writes to it.")
-
-
-def release() -> None:
-    while _locks:
-        _locks.popitem()[1].release()
+    return lock
 
 
 def require_shared(output_dir: Path) -> None:
@@ -54,7 +52,8 @@ def require_shared(output_dir: Path) -> None:
             output_dir.mkdir(parents=True, exist_ok=True)
             probe.write_text("probe")
     for waited in range(_NFS_CACHE_SECONDS + 1):
-        if all(seen := gather(probe.exists())):
+        seen = gather(probe.exists())
+        if all(seen):
             break
         if waited == 5:
             say(f"Waiting up to a minute for rank {seen.index(False)} to see {output_dir}")
@@ -73,9 +72,12 @@ def require_shared(output_dir: Path) -> None:
 
 def set_aside(path: Path, output_dir: Path) -> None:
     """Get something out of the way without deleting it. For rank 0, as are the functions below."""
-    (aside := output_dir / "set-aside").mkdir(exist_ok=True)
+    aside = output_dir / "set-aside"
+    aside.mkdir(exist_ok=True)
     place = Path(tempfile.mkdtemp(prefix=f"{path.name}-", dir=aside))
-    place = path.replace(place if path.is_dir() and not path.is_symlink() else place / path.name)
+    if path.is_symlink() or not path.is_dir():
+        place /= path.name
+    path.replace(place)
     say(f"Moved {path} to {place}")
 
 
@@ -84,8 +86,9 @@ def put(draft: Path, target: Path, output_dir: Path) -> None:
 
     `.written` lists the checksums of what was put before, so a user's edit shows too.
     """
-    moves = [(file, target / file.name) for file in draft.iterdir()] if draft.is_dir() else []
-    moves = moves or [(draft, target)]
+    moves = [(draft, target)]
+    if draft.is_dir():
+        moves = [(file, target / file.name) for file in draft.iterdir()]
     with (output_dir / ".written").open("a+") as written:
         written.writelines(f"\n{checksum(new)}" for new, _ in moves)
         written.seek(0)
@@ -106,7 +109,9 @@ def put(draft: Path, target: Path, output_dir: Path) -> None:
 
 def unused(path: Path) -> Path:
     """`path`, or the first free one of `name-2`, `name-3` and so on."""
-    found, number = path, 1
+    found = path
+    number = 1
     while os.path.lexists(found):
-        found = path.with_stem(f"{path.stem}-{(number := number + 1)}")
+        number += 1
+        found = path.with_stem(f"{path.stem}-{number}")
     return found

@@ -1,15 +1,21 @@
-"""Start this rank's process group, and end all ranks with one message."""
+"""Start the ranks, whatever launched them, and end them all with one message."""
 
 import atexit
 import logging
 import os
 import re
+import resource
+import secrets
 import signal
+import socket
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from itertools import groupby
+from typing import NoReturn
 
 import datasets
 import torch
@@ -17,12 +23,15 @@ import torch.distributed as dist
 import transformers
 
 from ..errors import UserError
-from ..ranks import as_text, host_group, local_rank, local_ranks, together
-from . import cpu, folder, silence
-from .joining import join
+from ..ranks import as_text, gather, host_group, local_rank, local_ranks, together
+from . import cpu
+from .stopping import Watch
 
-USUAL_ADVICE = "Lower --batch-size, or pass --activation-checkpointing."
-memory_advice: Callable[[], str] = lambda: USUAL_ADVICE  # noqa: E731  # Until there is a plan.
+USUAL_ADVICE = "For flags that fit, run this under plain python with --dry-run and --gpu-memory."
+_HOW_TO_LAUNCH = (
+    "Start one torchrun a node, as train.slurm does, or give each process RANK, WORLD_SIZE, "
+    "MASTER_ADDR and MASTER_PORT."
+)
 
 
 def launch(main: Callable[[], object]) -> None:
@@ -33,7 +42,7 @@ def launch(main: Callable[[], object]) -> None:
     store, rank, size = join()
     _quiet_libraries()
     group = host_group()
-    watch = silence.Watch(store, rank, size)
+    watch = Watch(store, rank, size)
     atexit.register(watch.end)
     status = _exit_status(main, store)
     # torchrun kills all ranks once one fails, so none may leave before the message is out.
@@ -44,42 +53,82 @@ def launch(main: Callable[[], object]) -> None:
     sys.exit(status)
 
 
-def _exit_status(main: Callable[[], object], store: dist.Store) -> str | int | None:
-    try:
-        main()
-    except UserError as error:
-        if local_rank() == 0:
-            print(as_text(f"error: {error}"), file=sys.stderr, flush=True)
-        return 1
-    except SystemExit as stop:
-        return stop.code
-    except torch.OutOfMemoryError:
-        # Only some ranks may be here. The first speaks, and the others stay until it has.
-        if store.add("out of memory", 1) == 1:
-            rank = dist.get_rank()
-            print(
-                f"error: rank {rank} ran out of GPU memory. {memory_advice()}",
-                file=sys.stderr,
-                flush=True,
+def choose_device(name: str) -> torch.device:
+    """Turn auto, cuda or cpu into this rank's device."""
+    gpus = torch.cuda.device_count()
+    if name == "cpu" or (name == "auto" and gpus == 0):
+        return torch.device("cpu")
+    with together():
+        if local_ranks() > gpus:
+            raise UserError(
+                f"this node has {gpus} GPU(s) for {local_ranks()} rank(s). Each rank needs "
+                "its own: lower --nproc_per_node, or pass --device cpu."
             )
-            store.set("advised", "")
-        with suppress(RuntimeError):
-            store.wait(["advised"])
-        os._exit(1)  # An orderly end would wait for the collectives that are under way.
-    except RuntimeError as error:  # gloo has no error types of its own.
-        with suppress(RuntimeError):
-            if store.check(["advised"]):
-                sys.exit(1)
-        if re.search(r"gloo.*Timed out", str(error)):
-            sys.exit(
-                "error: another rank has been silent. Check it and --resume, or raise --timeout."
-            )
-        if re.search(r"gloo.*(Connection (closed|reset)|Broken pipe)", str(error)):
-            sys.exit("error: another rank has ended. Its output has the cause.")
-        raise
-    finally:
-        folder.release()
-    return 0
+    return torch.device("cuda", local_rank())
+
+
+def use_device(device: torch.device) -> None:
+    """Make a GPU this process's current one. A dry run's GPU, which is not here, has no index."""
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+
+
+def join() -> tuple[dist.Store, int, int]:
+    """Start the process group. Returns its store, this rank and the number of ranks."""
+    # Each gloo group opens a socket to every rank, which passes the usual limit at 340 ranks.
+    with suppress(ValueError):  # macOS has a lower cap than it reports.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if "RANK" not in os.environ and _tasks() > 1:
+        sys.exit(f"error: these {_tasks()} tasks would each train alone. {_HOW_TO_LAUNCH}")
+    if "RANK" in os.environ and {"WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} - set(os.environ):
+        sys.exit(f"error: RANK is set, but not where to meet. {_HOW_TO_LAUNCH}")
+    store, rank, size = _meet()
+    # Offloaded gradients and checkpoints are CPU tensors, which NCCL cannot carry.
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    _find_neighbours(rank)
+    return store, rank, size
+
+
+def _tasks() -> int:
+    """How many processes srun or mpirun started. A batch script itself is one."""
+    names = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"]
+    if "SLURM_PROCID" in os.environ and os.environ.get("ENVIRONMENT") != "BATCH":
+        names.append("SLURM_NTASKS")
+    return next((int(os.environ[name]) for name in names if name in os.environ), 1)
+
+
+def _meet() -> tuple[dist.Store, int, int]:
+    """torchrun's store outlives a restart, with the dead ranks' addresses: take a new prefix.
+
+    The restart count would not do as one, since it can differ between nodes.
+    """
+    if "RANK" not in os.environ:
+        return dist.HashStore(), 0, 1
+    store, rank, size = next(dist.rendezvous("env://"))
+    if rank == 0:
+        prefix = secrets.token_hex(8)
+        while store.add(prefix, 0) < size - 1:
+            store.multi_set([f"prefix/{other}" for other in range(size)], [prefix] * size)
+            time.sleep(0.01)
+    else:
+        store.delete_key(f"prefix/{rank}")  # Only a live rank 0 can set it again.
+        prefix = store.get(f"prefix/{rank}").decode()
+        store.add(prefix, 1)
+    return dist.PrefixStore(prefix, store), rank, size
+
+
+def _find_neighbours(rank: int) -> None:
+    """torchrun tells each rank its place on its node. Other launchers may not."""
+    hosts = gather(socket.gethostname())
+    if "LOCAL_RANK" in os.environ and "LOCAL_WORLD_SIZE" in os.environ:
+        return
+    blocks = [host for host, _ in groupby(hosts)]
+    if len(blocks) > len(set(hosts)):
+        sys.exit("error: a node's ranks must have consecutive numbers. Deal them out in blocks.")
+    os.environ.setdefault("LOCAL_RANK", str(rank - hosts.index(hosts[rank])))
+    os.environ.setdefault("LOCAL_WORLD_SIZE", str(hosts.count(hosts[rank])))
 
 
 def _quiet_libraries() -> None:
@@ -94,16 +143,38 @@ def _quiet_libraries() -> None:
         warnings.simplefilter("ignore")
 
 
-def select_device(name: str) -> torch.device:
-    """Turn auto, cuda or cpu into this rank's device."""
-    gpus = torch.cuda.device_count()
-    if name == "cpu" or (name == "auto" and gpus == 0):
-        return torch.device("cpu")
-    with together():
-        if local_ranks() > gpus:
-            raise UserError(
-                f"this node has {gpus} GPU(s) for {local_ranks()} rank(s). Each rank needs "
-                "its own: lower --nproc_per_node, or pass --device cpu."
+def _exit_status(main: Callable[[], object], store: dist.Store) -> str | int | None:
+    try:
+        main()
+    except UserError as error:
+        if local_rank() == 0:
+            print(as_text(f"error: {error}"), file=sys.stderr, flush=True)
+        return 1
+    except SystemExit as stop:
+        return stop.code
+    except torch.OutOfMemoryError as error:
+        _end_out_of_memory(error, store)
+    except RuntimeError as error:  # gloo has no error types of its own.
+        with suppress(RuntimeError):
+            if store.check(["advised"]):  # Another rank ran out of memory, and has said so.
+                sys.exit(1)
+        if re.search(r"gloo.*Timed out", str(error)):
+            sys.exit(
+                "error: another rank has been silent. Check it and --resume, or raise --timeout."
             )
-    torch.cuda.set_device(local_rank())
-    return torch.device("cuda", local_rank())
+        if re.search(r"gloo.*(Connection (closed|reset)|Broken pipe)", str(error)):
+            sys.exit("error: another rank has ended. Its output has the cause.")
+        raise
+    return 0
+
+
+def _end_out_of_memory(error: Exception, store: dist.Store) -> NoReturn:
+    """Only some ranks may be here. The first speaks, and the others stay until it has."""
+    if store.add("out of memory", 1) == 1:
+        advice = " ".join(getattr(error, "__notes__", [USUAL_ADVICE]))  # The planner's, if any.
+        message = f"error: rank {dist.get_rank()} ran out of GPU memory. {advice}"
+        print(message, file=sys.stderr, flush=True)
+        store.set("advised", "")
+    with suppress(RuntimeError):
+        store.wait(["advised"])
+    os._exit(1)  # An orderly end would wait for the collectives that are under way.

@@ -44,8 +44,10 @@ def discard(folder: Path) -> None:
     if folder.is_dir() and not any(folder.iterdir()):
         folder.rmdir()
     elif folder.exists():
-        shutil.rmtree(trash := folder.with_name(".discarded"), ignore_errors=True)
-        shutil.rmtree(folder.rename(trash))
+        trash = folder.with_name(".discarded")
+        shutil.rmtree(trash, ignore_errors=True)
+        folder.rename(trash)
+        shutil.rmtree(trash)
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -91,7 +93,8 @@ def find_damage(folder: Path, share: slice = slice(None)) -> str | None:
                 return f"{name} does not match its checksum"
         except OSError as error:
             return f"{name} cannot be read: {error.strerror}"
-    return None if share.start else _unlisted(folder, manifest)
+    is_first_share = not share.start
+    return _unlisted(folder, manifest) if is_first_share else None
 
 
 def _unlisted(folder: Path, manifest: Manifest) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ..models.architectures import PLAIN
+from ..models.architectures import PLAIN, predicts_tokens
 from ..models.head import straight_head
 from .flags import Flags
 
@@ -27,67 +27,90 @@ class Plan:
 
 
 def make_plan(model: nn.Module, units: list[nn.Module], args: Flags) -> Plan:
-    """Call this before sharding. Traffic is what a rank sends when collectives run in a ring."""
-    plan, shards, replicas = Plan(), args.shard_size, args.ranks // args.shard_size
-    fsdp1 = args.fsdp_version == 1
-    calls = math.ceil(args.global_batch_size / (args.batch_size * args.ranks))
+    """Call this before sharding."""
+    plan = Plan()
     names = {module: re.sub(r"\.\d+", ".*", name) for name, module in model.named_modules()}
-    taken: set[nn.Parameter] = set()
-    for unit in [*units, model]:
-        own = [weight for weight in unit.parameters() if weight not in taken]
-        taken.update(own)
-        trainable = [weight for weight in own if weight.requires_grad]
-        size = sum(weight.numel() for weight in own)
+    for unit, weights in unit_weights(model, units).items():
+        trainable = [weight for weight in weights if weight.requires_grad]
+        size = sum(weight.numel() for weight in weights)
         plan.units[names[unit] or "root", size] += 1
         plan.parameters += size
         plan.trainable += sum(weight.numel() for weight in trainable)
 
-        held, trained = _shard(own, shards, fsdp1), _shard(trainable, shards, fsdp1)
+        held = shard_elements(weights, args)
+        trained = shard_elements(trainable, args)
         plan.weights += 4 * held
         plan.gradients += 4 * trained
         plan.optimizer += 8 * trained
-
-        if args.sharding == "grad-op":
-            gathers = calls if fsdp1 else 1
-        else:
-            gathers = calls if unit is model else 2 * calls  # The root stays for the backward.
-        reduced = trained * args.precision.reduce.itemsize
-        plan.sent += (shards - 1) * (gathers * held * args.precision.compute.itemsize)
-        plan.sent += (shards - 1) * calls * reduced
-        plan.sent += (calls if fsdp1 else 1) * 2 * (replicas - 1) * reduced // replicas
+        plan.sent += _sent(
+            gathered=held * args.precision.compute.itemsize,
+            reduced=trained * args.precision.reduce.itemsize,
+            is_root=unit is model,
+            args=args,
+        )
     return plan
 
 
-def _shard(weights: list[nn.Parameter], shards: int, fsdp1: bool) -> int:
-    """FSDP1 splits a unit's flattened weights; FSDP2 splits the rows of each weight."""
-    if fsdp1:
-        return math.ceil(sum(weight.numel() for weight in weights) / shards)
-    return sum(math.ceil(len(weight) / shards) * math.prod(weight.shape[1:]) for weight in weights)
+def _sent(gathered: int, reduced: int, is_root: bool, args: Flags) -> int:
+    """What a rank sends in a step, for one unit's shards, when collectives run in a ring."""
+    calls = math.ceil(args.global_batch_size / (args.batch_size * args.ranks))
+    # What FSDP2 does once a step, FSDP1 does in each forward call.
+    once = calls if args.fsdp_version == 1 else 1
+    if args.sharding == "grad-op":
+        gathers = once
+    elif is_root:
+        gathers = calls  # It stays gathered for the backward pass.
+    else:
+        gathers = 2 * calls
+    within_group = (args.shard_size - 1) * (gathers * gathered + calls * reduced)
+    replicas = args.ranks // args.shard_size
+    across_groups = once * 2 * (replicas - 1) * reduced // replicas
+    return within_group + across_groups
 
 
-def describe(model: nn.Module, units: list[nn.Module], args: Flags) -> str:
+def describe_sharding(model: nn.Module, units: list[nn.Module], args: Flags) -> str:
     plan = make_plan(model, units, args)
-    folded = ", ".join(f"{count} x {name} ({size:,})" for (name, size), count in plan.units.items())
     precision = f"{args.precision.compute} compute, {args.precision.reduce} reduction"
-    return (
+    kinds = [f"{count} x {name} ({size:,})" for (name, size), count in plan.units.items()]
+    holder = "per rank (on the host)" if args.cpu_offload else "per rank"
+    lines = [
         f"FSDP{args.fsdp_version} on {args.ranks} rank(s), {args.sharding} sharding in groups "
-        f"of {args.shard_size}; {precision.replace('torch.', '')}\n"
-        f"  units: {folded}\n"
-        f"  parameters: {plan.parameters:,} total, {plan.trainable:,} trainable\n"
-        f"  per rank{' (on the host)' * args.cpu_offload}: {_bytes(plan.weights)} weights, "
-        f"{_bytes(plan.gradients)} gradients, {_bytes(plan.optimizer)} optimizer state; "
-        "activations and gathered units are not included\n"
-        f"  each step: {args.global_batch_size} examples, {_bytes(plan.sent)} sent per rank"
-        f"{_kernels(model)}"
-    )
+        f"of {args.shard_size}; {precision.replace('torch.', '')}",
+        f"units: {', '.join(kinds)}",
+        f"parameters: {plan.parameters:,} total, {plan.trainable:,} trainable",
+        f"{holder}: {_bytes(plan.weights)} weights, {_bytes(plan.gradients)} gradients, "
+        f"{_bytes(plan.optimizer)} optimizer state; "
+        "activations and gathered units are not included",
+        f"each step: {args.global_batch_size} examples, {_bytes(plan.sent)} sent per rank",
+    ]
+    if predicts_tokens(model):
+        lines.append(_describe_kernels(model))
+    return "\n  ".join(lines)
 
 
-def _kernels(model: Any) -> str:
-    if not hasattr(model, "get_output_embeddings"):
-        return ""
+def _describe_kernels(model: Any) -> str:
     attention = "ours" if model.config.model_type in PLAIN else "the model's own"
     loss = "ours, in chunks" if straight_head(model) else "from the model's own logits"
-    return f"\n  attention: {attention}; loss: {loss}"
+    return f"attention: {attention}; loss: {loss}"
+
+
+def unit_weights(model: nn.Module, units: list[nn.Module]) -> dict[nn.Module, list[nn.Parameter]]:
+    """The weights that each unit, and last the root, takes for its own."""
+    taken: set[nn.Parameter] = set()
+    own = {}
+    for unit in [*units, model]:
+        own[unit] = [weight for weight in unit.parameters() if weight not in taken]
+        taken.update(own[unit])
+    return own
+
+
+def shard_elements(weights: list[nn.Parameter], args: Flags) -> int:
+    """FSDP1 splits a unit's flattened weights; FSDP2 splits the rows of each weight."""
+    if args.fsdp_version == 1:
+        return math.ceil(sum(weight.numel() for weight in weights) / args.shard_size)
+    return sum(
+        math.ceil(len(weight) / args.shard_size) * math.prod(weight.shape[1:]) for weight in weights
+    )
 
 
 def _bytes(count: int) -> str:

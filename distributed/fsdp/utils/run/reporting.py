@@ -13,9 +13,9 @@ from tqdm.contrib import DummyTqdmFile
 
 from ..data.progress import progress
 from ..ranks import gather, say, together
-from .evaluation import Metrics
 from .folder import put, set_aside, unused
 from .manifest import replace_text
+from .metrics import Metrics
 
 
 class Reporter(ExitStack):
@@ -38,7 +38,8 @@ class Reporter(ExitStack):
         super().__init__()
         self._path = output_dir / "metrics.jsonl"
         self._failure = f"cannot write to {output_dir}: {{}}. Free some space, and --resume."
-        self._eval_only, self._data = eval_only, data
+        self._eval_only = eval_only
+        self._data = data
         self._error: OSError | None = None
         self._curves: Any = None
         self._profiler: Any = None
@@ -53,31 +54,39 @@ class Reporter(ExitStack):
             if dist.get_rank() == 0 and profile:
                 self._profiler = self.enter_context(_profiler(output_dir / "trace.json"))
             if dist.get_rank() == 0 and self._path.exists() and not eval_only:
-                self._rewind(step, step >= last_step, continues)
+                self._rewind(step, finished=step >= last_step, continues=continues)
         self._loss_at = gather(self._loss_at)[0]
         quiet = dist.get_rank() != 0 or step >= last_step
-        options: Any = {"desc": "step", "unit": "step", "leave": True, "disable": quiet}
-        self._bar = self.enter_context(progress(initial=step, total=last_step, **options))
+        bar = progress(
+            initial=step, total=last_step, desc="step", unit="step", leave=True, disable=quiet
+        )
+        self._bar = self.enter_context(bar)
         if sys.stdout.isatty() and not quiet:  # So that messages go above the bar.
             self.enter_context(redirect_stdout(DummyTqdmFile(sys.stdout)))
 
     def _rewind(self, step: int, finished: bool, continues: bool) -> None:
         """Drop what this run is about to log again, and a line that a kill cut short."""
-        lines, kept = self._path.read_text(errors="replace").splitlines(), []
+        lines = self._path.read_text(errors="replace").splitlines()
+        kept = []
         for line in lines:
             with suppress(ValueError, KeyError, TypeError, AttributeError):
                 entry = json.loads(line)
-                ours = continues and entry["step"] <= step > 0
-                here = ours and entry["event"] == "eval" and entry["step"] == step
-                here = here and entry.get("data", self._data) == self._data
                 if entry.get("eval_only"):
                     kept.append(line)
-                elif ours and not (here and finished):
+                elif not continues or step == 0 or entry["step"] > step:
+                    continue
+                elif not self._is_evaluation_of(step, entry):
                     kept.append(line)
-                    self._loss_at |= {step: entry["loss"]} if here else {}
+                elif not finished:  # A finished run ends with this evaluation once more.
+                    kept.append(line)
+                    self._loss_at[step] = entry["loss"]
         if kept != lines and not continues:
             set_aside(self._path, self._path.parent)
         replace_text(self._path, "".join(f"{line}\n" for line in kept))
+
+    def _is_evaluation_of(self, step: int, entry: Metrics) -> bool:
+        same_data = entry.get("data", self._data) == self._data
+        return entry["event"] == "eval" and entry["step"] == step and same_data
 
     def validation_loss(self, step: int) -> float | None:
         """The loss reported for `step`, if it was evaluated."""
@@ -85,19 +94,16 @@ class Reporter(ExitStack):
 
     def write(self, metrics: Metrics) -> None:
         """This makes no collective, so an error waits for `check`."""
-        if metrics["event"] == "train":
-            news = f"loss {metrics['loss']:.4f}, {metrics['tokens_per_second']:,.0f} tokens/s"
-            self._bar.set_postfix_str(news, refresh=False)
-            self._bar.update()
-            if self._bar.n == self._bar.total:
-                self._bar.close()
-        else:
+        metrics = dict(metrics)
+        if metrics["event"] == "eval":
             self._loss_at[metrics["step"]] = metrics["loss"]
-            scores = {key: x for key, x in metrics.items() if isinstance(x, float)}
-            known = [f"{key} {x:.4f}" for key, x in scores.items() if not math.isnan(x)]
-            say(f"step {metrics['step']}: validation {', '.join(known) or 'has no figure'}")
-            metrics = metrics | ({"data": self._data} if self._data else {})
-            metrics |= {"eval_only": True} if self._eval_only else {}
+            _say_scores(metrics)
+            if self._data:
+                metrics["data"] = self._data
+        elif "tokens_per_second" in metrics:
+            self._show_step(metrics)
+        if self._eval_only:
+            metrics["eval_only"] = True
         try:
             if dist.get_rank() == 0:
                 self._append(metrics)
@@ -112,28 +118,50 @@ class Reporter(ExitStack):
             if self._error:
                 raise self._error
 
+    def _show_step(self, metrics: Metrics) -> None:
+        news = f"loss {metrics['loss']:.4f}, {metrics['tokens_per_second']:,.0f} tokens/s"
+        self._bar.set_postfix_str(news, refresh=False)
+        self._bar.update()
+        if self._bar.n == self._bar.total:
+            self._bar.close()
+
     def _append(self, metrics: Metrics) -> None:
-        if "predictions" in metrics:
-            rows = [row | {"data": self._data} for row in metrics["predictions"]]
-            name = write_predictions(rows, self._path.parent, keep_earlier=self._eval_only)
-            metrics = metrics | {"predictions": name}
-        # JSON has no NaN or infinity, which a step that fp16 skipped may hold.
-        entry = {
-            k: None if isinstance(x, float) and not math.isfinite(x) else x
-            for k, x in metrics.items()
-        }
+        entry = {name: _for_json(value) for name, value in metrics.items()}
+        if "predictions" in entry:
+            rows = [row | {"data": self._data} for row in entry["predictions"]]
+            folder = self._path.parent
+            entry["predictions"] = write_predictions(rows, folder, keep_earlier=self._eval_only)
         with self._path.open("a") as file:
             file.write(json.dumps(entry) + "\n")
-        for key, value in entry.items():
-            if self._curves and key not in ("step", "eval_only") and isinstance(value, int | float):
-                self._curves.add_scalar(f"{entry['event']}/{key}", float(value), entry["step"])
-        if self._profiler and entry["event"] == "train":
+        for name, value in entry.items():
+            is_figure = isinstance(value, int | float) and name not in ("step", "eval_only")
+            if self._curves and is_figure:
+                self._curves.add_scalar(f"{entry['event']}/{name}", float(value), entry["step"])
+        if self._profiler and "tokens_per_second" in entry:
             self._profiler.step()
+
+
+def _say_scores(metrics: Metrics) -> None:
+    scores = [
+        f"{name} {value:.4f}"
+        for name, value in metrics.items()
+        if isinstance(value, float) and not math.isnan(value)
+    ]
+    say(f"step {metrics['step']}: validation {', '.join(scores) or 'has no figure'}")
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        value = value.tolist()
+    if isinstance(value, float) and not math.isfinite(value):
+        return None  # JSON has no NaN or infinity, which a step that fp16 skipped may hold.
+    return value
 
 
 def write_predictions(rows: list[dict[str, Any]], output_dir: Path, keep_earlier: bool) -> str:
     """Returns the file's name."""
-    draft, path = output_dir / ".predictions.partial", output_dir / "predictions.jsonl"
+    draft = output_dir / ".predictions.partial"
+    path = output_dir / "predictions.jsonl"
     draft.write_text("".join(json.dumps(row) + "\n" for row in rows))
     if keep_earlier:
         return draft.rename(unused(path)).name
@@ -143,7 +171,8 @@ def write_predictions(rows: list[dict[str, Any]], output_dir: Path, keep_earlier
 
 def _profiler(path: Path) -> torch.profiler.profile:
     def write(done: torch.profiler.profile) -> None:
-        done.export_chrome_trace(str(draft := path.with_name(".trace.partial")))
+        draft = path.with_name(".trace.partial")
+        done.export_chrome_trace(str(draft))
         put(draft, path, path.parent)
 
     return torch.profiler.profile(

@@ -1,22 +1,32 @@
-"""Decide which checkpoint a run goes on from, and refuse one of another run."""
+"""Find the checkpoint that a run goes on from, refuse one of another run, and load it."""
 
 import json
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
+from .. import checkpoint
 from ..data import Splits
 from ..errors import UserError
 from ..models.architectures import HARMLESS
 from ..models.tuning import describe_lora
 from ..ranks import gather, say, together
-from .folder import claim
+from .flags import Flags
+from .folder import locked
 from .manifest import Manifest, find_damage, read_manifest
 
-# Config entries that say where a model came from, and not what it computes.
-_PROVENANCE = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
+# Config entries that say where a model came from or how it was used, and not what it computes.
+_PROVENANCE = {
+    "_name_or_path",
+    "architectures",
+    "dtype",
+    "problem_type",
+    "transformers_version",
+    "use_cache",
+}
 
 
 def list_checkpoints(output_dir: Path) -> list[Path]:
@@ -25,7 +35,7 @@ def list_checkpoints(output_dir: Path) -> list[Path]:
     return sorted(path for path in found if re.fullmatch(r"step-\d{8}", path.name))
 
 
-def run_folder(resume: str | bool, output_dir: str | None) -> Path | None:
+def run_folder(resume: Path | str | bool, output_dir: Path | str | None) -> Path | None:
     """The folder of the run that --resume names, by itself or by one of its checkpoints."""
     if isinstance(resume, bool):
         return Path(output_dir) if output_dir else None
@@ -39,29 +49,63 @@ def run_folder(resume: str | bool, output_dir: str | None) -> Path | None:
     return gather(found)[0]
 
 
+def resumed_batch_size(resume: Path | bool | None, folder: Path | None) -> int | None:
+    """The global batch size of the checkpoint that --resume names, or of any in its run."""
+    size = None
+    with together():
+        if dist.get_rank() == 0 and isinstance(resume, Path):
+            size = saved_batch_size(resume)
+        if dist.get_rank() == 0 and folder:
+            for other in list_checkpoints(folder):
+                size = size or saved_batch_size(other)
+    return gather(size)[0]
+
+
+def saved_batch_size(checkpoint: Path | None) -> int | None:
+    manifest = read_manifest(checkpoint) if checkpoint else None
+    return manifest["run"]["--global-batch-size"] if manifest else None
+
+
+def find_checkpoint(args: Flags) -> Path | None:
+    """The checkpoint to go on from, if any. Refuses an output folder that is another run's."""
+    export = (args.output_dir / "model").resolve()
+    if not (args.eval_only or args.dry_run) and Path(args.model).resolve() == export:
+        raise UserError(
+            f"the run would export over its --model, {export}. Pass another --output-dir."
+        )
+    return choose_checkpoint(
+        args.output_dir, args.resume, eval_only=args.eval_only, dry_run=bool(args.dry_run)
+    )
+
+
 def choose_checkpoint(
     output_dir: Path, resume: Path | str | bool | None, eval_only: bool, dry_run: bool
 ) -> Path | None:
     """The sound checkpoint that --resume asks for: of a run's folder, the newest."""
-    if not dry_run:
-        claim(output_dir)
-    chosen = output_dir if resume is True else Path(resume) if resume else None
-    if chosen and (resume is True or run_folder(str(chosen), None) == chosen):
-        chosen = _newest_sound(chosen, eval_only)
-    elif chosen and (damage := _damage(chosen)):
-        raise UserError(
-            f"cannot resume from {chosen}: {damage}. Name a run's folder, or a sound step-* folder."
-        )
-    if not (eval_only or dry_run):
-        require_unused(output_dir, chosen)
+    with nullcontext() if dry_run else locked(output_dir):
+        if not resume:
+            chosen = None
+        elif resume is True:
+            chosen = _newest_sound(output_dir, required=eval_only)
+        elif run_folder(resume, output_dir=None) == Path(resume):
+            chosen = _newest_sound(Path(resume), required=eval_only)
+        else:
+            chosen = Path(resume)
+            if damage := _damage(chosen):
+                fix = "Name a run's folder, or a sound step-* folder"
+                raise UserError(f"cannot resume from {chosen}: {damage}. {fix}.")
+        if not (eval_only or dry_run):
+            require_unused(output_dir, chosen)
     return chosen
 
 
 def require_unused(output_dir: Path, resumed: Path | None) -> None:
     """Only the run that a folder's checkpoints belong to may add to them, or to its model."""
     with together():
-        own = list_checkpoints(output_dir) if dist.get_rank() == 0 else None
-        if own is None or (resumed and resumed.resolve() in map(Path.resolve, own)):
+        if dist.get_rank() != 0:
+            return
+        own = [folder.resolve() for folder in list_checkpoints(output_dir)]
+        if resumed and resumed.resolve() in own:
             return
         if own:
             raise UserError(
@@ -76,16 +120,12 @@ def require_unused(output_dir: Path, resumed: Path | None) -> None:
             )
 
 
-def saved_batch_size(checkpoint: Path | None) -> int | None:
-    manifest = checkpoint and read_manifest(checkpoint)
-    return manifest["run"]["--global-batch-size"] if manifest else None
-
-
-def _newest_sound(output_dir: Path, eval_only: bool) -> Path | None:
+def _newest_sound(output_dir: Path, required: bool) -> Path | None:
     # Only rank 0 looks: another node would cache, on NFS, that the folder does not exist yet.
     own = gather(list_checkpoints(output_dir) if dist.get_rank() == 0 else None)[0]
     for folder in reversed(own):
-        if not (damage := _damage(folder)):
+        damage = _damage(folder)
+        if damage is None:
             return folder
         say(f"warning: skipping the damaged checkpoint {folder}: {damage}.")
     if own:
@@ -93,7 +133,7 @@ def _newest_sound(output_dir: Path, eval_only: bool) -> Path | None:
             f"all checkpoints in {output_dir} are damaged. Restore one, or start over "
             "in another --output-dir."
         )
-    if eval_only:
+    if required:
         raise UserError(f"{output_dir} has no checkpoint to evaluate. Check --output-dir.")
     say(f"{output_dir} has no checkpoint yet: starting from step 0.")
     return None
@@ -101,11 +141,12 @@ def _newest_sound(output_dir: Path, eval_only: bool) -> Path | None:
 
 def _damage(folder: Path) -> str | None:
     visible = gather(folder.is_dir())
-    if any(visible) and not all(visible):
+    if not any(visible):
+        return "no such folder"
+    if not all(visible):
         raise UserError(f"not every node sees {folder}. Put it on a shared file system.")
     with together():
-        share = slice(dist.get_rank(), None, dist.get_world_size())
-        damage = find_damage(folder, share) if all(visible) else "no such folder"
+        damage = find_damage(folder, share=slice(dist.get_rank(), None, dist.get_world_size()))
     return next(filter(None, gather(damage)), None)
 
 
@@ -119,6 +160,8 @@ def identify(model: Any, splits: Splits, max_length: int, seed: int, batch_size:
 def describe_run(
     model: Any, data_digest: str, max_length: int, seed: int, batch_size: int
 ) -> Manifest:
+    if not hasattr(model, "get_input_embeddings"):
+        raise UserError("a run needs a model of transformers. Subclass one, or add modules to it.")
     embeddings = model.get_input_embeddings().weight
     # A few values tell apart two pretrained models of one shape, wherever they are stored.
     sample = "fresh" if embeddings.is_meta else embeddings[-1, :4].tolist()
@@ -131,27 +174,46 @@ def describe_run(
     }
 
 
-def _computing(config: dict[str, Any]) -> dict[str, Any]:
-    """Without what does not change the result, in the parts of a composite config too."""
-    kept = {k: x for k, x in config.items() if k not in _PROVENANCE and k not in HARMLESS}
-    return {k: _computing(x) if isinstance(x, dict) else x for k, x in kept.items()}
+def load_checkpoint(
+    state: checkpoint.TrainState, folder: Path, identity: Manifest, eval_only: bool = False
+) -> None:
+    """Fill `state` from a run's checkpoint. Only an evaluation may load another run's."""
+    if eval_only:
+        identity = {"LoRA": identity.get("LoRA")}
+    require_same_run(folder, identity, state.model.config)
+    if (folder / "state.safetensors").exists():
+        checkpoint.load_full(state, folder)
+    else:
+        checkpoint.load_sharded(state, folder)
+    say(f"Resumed from {folder}")
 
 
 def require_same_run(folder: Path, run: Manifest, config: Any) -> None:
     """Refuse a checkpoint whose model config, or any entry of `run`, differs."""
     with together(f"cannot read {folder}: {{}}."):
-        saved = (read_manifest(folder) or {})["run"]
+        saved_run = (read_manifest(folder) or {})["run"]
         # Both pass through today's transformers, so its new config entries are no difference.
-        then = json.loads(type(config).from_pretrained(folder).to_json_string(use_diff=False))
-        then["model_type"] = json.loads((folder / "config.json").read_text())["model_type"]
-    then, now = _computing(then), _computing(json.loads(config.to_json_string(use_diff=False)))
-    pairs = {f"--model ({k})": (then.get(k), now[k]) for k in now}
-    pairs |= {name: (saved.get(name), value) for name, value in run.items() if name != "validation"}
-    differences = [
-        f"{name} was {was}, and is {new}" for name, (was, new) in pairs.items() if was != new
-    ]
+        saved_config = _what_it_computes(type(config).from_pretrained(folder))
+        saved_config["model_type"] = json.loads((folder / "config.json").read_text())["model_type"]
+    differences = []
+    for name, value in _what_it_computes(config).items():
+        if saved_config.get(name) != value:
+            differences.append(f"--model ({name}) was {saved_config.get(name)}, and is {value}")
+    for name, value in run.items():
+        if name != "validation" and saved_run.get(name) != value:
+            differences.append(f"{name} was {saved_run.get(name)}, and is {value}")
     if differences:
         raise UserError(
             f"{folder} is from another run: {'; '.join(differences[:6])}. Use its settings, "
             "or start a new run from its export."
         )
+
+
+def _what_it_computes(config: Any) -> dict[str, Any]:
+    """Without what does not change the result, in the parts of a composite config too."""
+
+    def decisive(entries: dict[str, Any]) -> dict[str, Any]:
+        ignored = _PROVENANCE | HARMLESS.keys()
+        return {name: value for name, value in entries.items() if name not in ignored}
+
+    return json.loads(config.to_json_string(use_diff=False), object_hook=decisive)

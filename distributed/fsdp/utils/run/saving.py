@@ -1,4 +1,4 @@
-"""A run's checkpoints: resumed, written atomically, pruned, and saved once more on a signal."""
+"""A run's checkpoints: written atomically, pruned, and saved once more on a signal."""
 
 import math
 import shlex
@@ -15,16 +15,16 @@ import torch.distributed as dist
 from .. import checkpoint
 from ..models import tuning
 from ..ranks import gather, host_group, say, together
-from . import folder as output
 from .exporting import export
+from .folder import locked, require_shared, set_aside
 from .manifest import Manifest, checksum, find_damage, publish, read_manifest, sync, write_manifest
 from .pruning import name_the_best, prune
-from .resuming import list_checkpoints, require_same_run, require_unused
+from .resuming import list_checkpoints, require_unused
 from .stopping import Stopped, noting_signals
 
 
-class Checkpoints(ExitStack):
-    """Loads `resume_from` into `state`; then saves `state`. Every rank makes every call."""
+class Saver(ExitStack):
+    """Holds the output folder, and saves `state` to it. Every rank makes every call."""
 
     def __init__(
         self,
@@ -40,45 +40,46 @@ class Checkpoints(ExitStack):
         eval_only: bool = False,
     ):
         super().__init__()
-        self._state, self._tokenizer, self._identity = state, tokenizer, identity
-        self._form, self._eval_only, self._keep_best = checkpoint_format, eval_only, keep_best
-        self._prune = partial(prune, output_dir, keep_last, keep_best)
-        self._output_dir, self._folder = output_dir, output_dir / "checkpoints"
+        self._state = state
+        self._tokenizer = tokenizer
+        self._identity = identity
+        self._output_dir = output_dir
+        self._folder = output_dir / "checkpoints"
+        self._form = checkpoint_format
+        self._keep_last = keep_last
+        self._keep_best = keep_best
+        self._eval_only = eval_only
         self._failure = f"cannot write to {self._folder}: {{}}. Make room there, and --resume."
+        self._saved_step: int | None = None
+        self._pending: Future[None] | None = None
         # On a group of the main thread, a writer's collectives would interleave with others.
         self._group = host_group("writer") if async_save else host_group()
         self._writer = self.enter_context(ThreadPoolExecutor(1)) if async_save else None
-        self._pending: Future[None] | None = None
-        self._saved_step: int | None = None
-        if resume_from:
-            self._load(resume_from)
-        output.require_shared(output_dir)
-        output.claim(output_dir)
-        self.callback(output.release)
-        if eval_only:
-            return
-        require_unused(output_dir, resume_from)  # Another run may have come since the first look.
-        if resume_from and resume_from.resolve().parent == self._folder.resolve():
-            self._saved_step = state.step
-            self._set_aside_later()
-        say(f"Writing to {output_dir}")
-        self.enter_context(noting_signals())
-        self.push(self._leave)
 
-    def _load(self, folder: Path) -> None:
-        model: Any = self._state.model
-        needed = {"LoRA": self._identity.get("LoRA")} if self._eval_only else self._identity
-        require_same_run(folder, needed, model.config)
-        full = (read_manifest(folder) or {})["form"] == "full"
-        (checkpoint.load_full if full else checkpoint.load_sharded)(self._state, folder)
-        say(f"Resumed from {folder}")
+        require_shared(output_dir)
+        with ExitStack() as lock:  # Which a refusal releases.
+            lock.enter_context(locked(output_dir))
+            if not eval_only:
+                self._take_over(resume_from)
+            self.enter_context(lock.pop_all())
+        if not eval_only:
+            self.enter_context(noting_signals())
+            self.push(self._leave)
 
-    def _set_aside_later(self) -> None:
-        """Later checkpoints are damaged, or of a future that this run replaces. Delete none."""
-        with together(self._failure):
-            for folder in list_checkpoints(self._output_dir) if dist.get_rank() == 0 else []:
-                if int(folder.name.removeprefix("step-")) > self._state.step:
-                    output.set_aside(folder, self._output_dir)
+    def _take_over(self, resumed: Path | None) -> None:
+        require_unused(self._output_dir, resumed)  # Another run may have come since the first look.
+        if resumed and resumed.resolve().parent == self._folder.resolve():
+            self._saved_step = self._state.step
+            with together(self._failure):
+                if dist.get_rank() == 0:
+                    self._set_aside_later_checkpoints()
+        say(f"Writing to {self._output_dir}")
+
+    def _set_aside_later_checkpoints(self) -> None:
+        """They are damaged, or of a future that this run replaces. Delete none."""
+        for folder in list_checkpoints(self._output_dir):
+            if folder > self._path(self._state.step):
+                set_aside(folder, self._output_dir)
 
     def _leave(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, Stopped):
@@ -105,73 +106,19 @@ class Checkpoints(ExitStack):
             tensors = checkpoint.gather_on_rank_0(tensors)
         elif self._writer:  # The next step changes the live tensors.
             tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-        fields = {"step": self._state.step, "form": self._form, "interim": interim}
-        self._do(
-            partial(self._write, tensors, fields | {"validation_loss": _known(validation_loss)})
-        )
+        about = {
+            "step": self._state.step,
+            "form": self._form,
+            "interim": interim,
+            "validation_loss": _known(validation_loss),
+            "run": self._identity,
+        }
+        self._in_turn(partial(self._write, tensors, about))
 
     def note_loss(self, validation_loss: float | None) -> None:
         """Add the loss to the present step's checkpoint, which was saved before it was known."""
         if self.saved() and _known(validation_loss) is not None:
-            self._do(partial(self._amend, self._state.step, validation_loss))
-
-    def _do(self, work: Callable[[], None]) -> None:
-        self.wait()
-        if self._writer:
-            self._pending = self._writer.submit(work)
-        else:
-            work()
-
-    def failed(self) -> bool:
-        """Whether `wait` is known to raise."""
-        return bool(self._pending and self._pending.done() and self._pending.exception())
-
-    def wait(self) -> None:
-        """Return once the last save is on the disk, or raise its error."""
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.result()
-
-    def _amend(self, step: int, validation_loss: float | None) -> None:
-        folder = self._folder / f"step-{step:08d}"
-        with together(self._failure, OSError, self._group):
-            manifest = read_manifest(folder) if dist.get_rank() == 0 else None
-            # A loss that it has, perhaps on other data, may be why it is kept.
-            if manifest and manifest["validation_loss"] is None:
-                news = {"validation_loss": validation_loss, "run": self._identity}
-                write_manifest(folder, manifest | news)
-                self._prune()
-
-    def _write(self, tensors: checkpoint.Tensors, fields: Manifest) -> None:
-        draft, group, rank = self._folder / ".partial", self._group, dist.get_rank()
-        try:
-            with together(self._failure, Exception, group):
-                if rank == 0:
-                    shutil.rmtree(draft, ignore_errors=True)
-                    draft.mkdir(parents=True)
-                    checkpoint.write_model_files(self._state.model, self._tokenizer, draft)
-                    if self._state.trained_only:
-                        tuning.write_adapter_config(self._state.model, draft)
-            write = checkpoint.write_full if fields["form"] == "full" else checkpoint.write_sharded
-            write(tensors, draft, group)
-            with together(self._failure, OSError, group):
-                files = sorted(draft.iterdir()) if rank == 0 else []
-            with together(self._failure, OSError, group):
-                share = gather(files, group)[0][rank :: dist.get_world_size()]
-                sums = {path.name: checksum(path) for path in share}
-            sums = {name: value for part in gather(sums, group) for name, value in part.items()}
-            with together(self._failure, OSError, group):
-                if rank == 0:
-                    write_manifest(draft, {**fields, "run": self._identity, "files": sums})
-                    if damage := find_damage(draft, slice(0)):  # Rank 0 may not see all files.
-                        raise OSError(damage)
-                    if (log := self._output_dir / "metrics.jsonl").exists():
-                        sync(log)  # A resume counts on the lines up to this step.
-                    publish(draft, self._folder / f"step-{fields['step']:08d}")
-                    self._prune()
-        finally:
-            if rank == 0:
-                shutil.rmtree(draft, ignore_errors=True)
+            self._in_turn(partial(self._amend, self._state.step, validation_loss))
 
     def finish(self, validation_loss: float | None = None) -> None:
         """Save the last step, and export it to `model/`."""
@@ -180,6 +127,87 @@ class Checkpoints(ExitStack):
         self.save(validation_loss)
         self.wait()
         export(self._state, self._tokenizer, self._output_dir)
+
+    def failed(self) -> bool:
+        """Whether `wait` is known to raise."""
+        return bool(self._pending and self._pending.done() and self._pending.exception())
+
+    def wait(self) -> None:
+        """Return once the last save is on the disk, or raise its error."""
+        pending = self._pending
+        self._pending = None
+        if pending:
+            pending.result()
+
+    def _in_turn(self, work: Callable[[], None]) -> None:
+        """After any earlier work: on the writer's thread, if there is one."""
+        self.wait()
+        if self._writer:
+            self._pending = self._writer.submit(work)
+        else:
+            work()
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"step-{step:08d}"
+
+    def _prune(self) -> None:
+        prune(self._output_dir, last=self._keep_last, best=self._keep_best)
+
+    def _amend(self, step: int, validation_loss: float | None) -> None:
+        with together(self._failure, group=self._group):
+            manifest = read_manifest(self._path(step)) if dist.get_rank() == 0 else None
+            # A loss that it has, perhaps on other data, may be why it is kept.
+            if manifest and manifest["validation_loss"] is None:
+                news = {"validation_loss": validation_loss, "run": self._identity}
+                write_manifest(self._path(step), manifest | news)
+                self._prune()
+
+    def _write(self, tensors: checkpoint.Tensors, about: Manifest) -> None:
+        draft = self._folder / ".partial"
+        try:
+            with together(self._failure, catch=Exception, group=self._group):
+                if dist.get_rank() == 0:
+                    self._start_draft(draft)
+            if self._form == "full":
+                checkpoint.write_full(tensors, draft, self._group)
+            else:
+                checkpoint.write_sharded(tensors, draft, self._group)
+            files = self._checksums(draft)
+            with together(self._failure, group=self._group):
+                if dist.get_rank() == 0:
+                    self._publish(draft, about | {"files": files})
+        finally:
+            if dist.get_rank() == 0:
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def _start_draft(self, draft: Path) -> None:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        checkpoint.write_model_files(self._state.model, self._tokenizer, draft)
+        if self._state.trained_only:
+            tuning.write_adapter_config(self._state.model, draft)
+
+    def _checksums(self, draft: Path) -> dict[str, str]:
+        """Of the files that rank 0 sees. Each rank reads a share of them."""
+        with together(self._failure, group=self._group):
+            files = sorted(draft.iterdir()) if dist.get_rank() == 0 else []
+        files = gather(files, self._group)[0]
+        with together(self._failure, group=self._group):
+            share = files[dist.get_rank() :: dist.get_world_size()]
+            sums = {path.name: checksum(path) for path in share}
+        for theirs in gather(sums, self._group):
+            sums |= theirs
+        return sums
+
+    def _publish(self, draft: Path, about: Manifest) -> None:
+        write_manifest(draft, about)
+        if damage := find_damage(draft, share=slice(0)):  # Rank 0 may not have seen all files.
+            raise OSError(damage)
+        log = self._output_dir / "metrics.jsonl"
+        if log.exists():
+            sync(log)  # A resume counts on the lines up to this step.
+        publish(draft, self._path(about["step"]))
+        self._prune()
 
 
 def _known(loss: float | None) -> float | None:

@@ -1,79 +1,170 @@
-"""Refuse flags that cannot work together, and settle the defaults that depend on others."""
+"""From a command to the flags of a run: add a resumed run's, refuse conflicts, settle defaults."""
 
+import json
+import os
 import secrets
 import time
 from argparse import Namespace
-from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from ..data.files import is_pattern
 from ..errors import UserError
-from ..mixed_precision import choose_precision
+from ..mixed_precision import DTYPES, choose_precision
 from ..models.architectures import default_prefix
 from ..models.opening import input_length, read_config
 from ..ranks import gather, local_ranks, say
-from .launching import select_device
-from .resuming import choose_checkpoint, saved_batch_size
+from ._conflicts import Conflict, check_combinations, gives_way
+from .flags import Flags, Origin
+from .launching import choose_device
+from .parsing import Command
+from .record import recorded_flags
+from .resuming import resumed_batch_size, run_folder
+
+_Flags = TypeVar("_Flags", bound=Flags)
+_Values = dict[str, Any]
+# A resume takes every flag from the run's record, with these exceptions.
+_THIS_TIME_ONLY = "output_dir", "resume", "eval_only", "dry_run", "gpu_memory", "profile"
+_SETTLED_ONCE = "max_length", "max_target_length", "prefix", "global_batch_size"
+_FOLLOW_THE_HARDWARE = "device", "precision", "shard_size", "test_batch_size"
 
 
-def settle_layout(args: Namespace) -> None:
-    if args.dry_run:  # It can plan for GPUs that are not here.
-        wanted = torch.cuda.is_available() or getattr(args, "gpu_memory", None)
-        args.device = torch.device(
-            {"auto": "cuda" if wanted else "cpu"}.get(args.device, args.device)
-        )
-    else:
-        args.device = select_device(args.device)
-    _check_combinations(args)
+def settle_flags_on_all_ranks(command: Command[_Flags]) -> _Flags:
+    """The flags that were given, then those of the run that --resume names, then the defaults."""
+    given = _with_absolute_paths(command.given)
+    resumed = run_folder(given["resume"], given.get("output_dir")) if "resume" in given else None
+    if resumed and given["resume"] in (True, resumed):
+        given.setdefault("output_dir", resumed)
+    recorded = _recall(command, resumed) if resumed else {}
+    if "epochs" in given or "max_steps" in given:  # Either replaces both of the recorded limits.
+        given = {"epochs": None, "max_steps": None} | given
+    if "val_data" in given and given["val_data"] != recorded.get("val_data"):
+        given.setdefault("val_split", None)
 
-    args.dry_run = dist.get_world_size() if args.dry_run is True else args.dry_run
+    asked, args = _settle_without_conflicts(command.defaults, recorded, given)
+    if args.global_batch_size is None:
+        args.global_batch_size = resumed_batch_size(args.resume, resumed)
+    if args.global_batch_size is None:
+        args.global_batch_size = args.batch_size * args.ranks
+    settle_for_model(args)
+    warn_of_idle_offload(args)
+    args.grad_norm_type = float(args.grad_norm_type)
+
+    continues = resumed is not None and resumed.resolve() == args.output_dir.resolve()
+    origin = _origin(command, asked, args, recorded, continues=continues)
+    for name, (was, now) in origin.changed.items():
+        say(f"Changed: --{name.replace('_', '-')} was {was}, and is {now}")
+    for name, value in vars(args).items():
+        if isinstance(value, list):
+            setattr(args, name, tuple(value))
+    return command.kind(**vars(args), origin=origin)
+
+
+def _with_absolute_paths(given: _Values) -> _Values:
+    """So that the working folder matters no more. Hub ids stay as they are."""
+    given = dict(given)
+    for name in given.keys() & {"model", "train_data", "val_data"}:
+        path = os.path.expanduser(given[name])
+        if os.path.exists(path) or is_pattern(path):
+            given[name] = os.path.abspath(path)
+    for name in given.keys() & {"output_dir", "resume"}:
+        if given[name] is not True:
+            given[name] = Path(os.path.abspath(os.path.expanduser(given[name])))
+    return given
+
+
+def _recall(command: Command[_Flags], folder: Path) -> _Values:
+    recalled = {}
+    for name, value in recorded_flags(folder).items():
+        if name not in command.defaults or name in _THIS_TIME_ONLY:
+            continue
+        try:
+            recalled[name] = None if value is None else command.reparse(name, value)
+        except UserError as error:
+            if name not in command.given:
+                raise UserError(f"in {folder / 'run.json'}, {error} Mend it there.") from None
+    return recalled
+
+
+def _settle_without_conflicts(
+    defaults: _Values, recorded: _Values, given: _Values
+) -> tuple[_Values, Namespace]:
+    """The flags as asked, and as settled. In a conflict, one that is only recorded gives way."""
+    inherited = {
+        name: value
+        for name, value in recorded.items()
+        if name not in given and value not in (None, defaults[name])
+    }
+    while True:
+        asked = defaults | inherited | given
+        args = Namespace(**asked)
+        try:
+            settle_hardware(args)
+            return asked, args
+        except Conflict as conflict:
+            yielding = [name for name in conflict.gives_way if name in inherited]
+            if not yielding:
+                raise
+            del inherited[yielding[0]]
+
+
+def settle_hardware(args: Namespace) -> None:
+    """Put the device, the ranks, the precision and what follows from them into `args`."""
+    if args.dry_run is True:
+        args.dry_run = dist.get_world_size()
     args.ranks = args.dry_run or dist.get_world_size()
-    node = min(8, args.ranks) if args.dry_run else min(gather(local_ranks()))
-    sizes = {"hybrid": args.shard_size or node, "none": 1}
-    args.shard_size = sizes.get(args.sharding, args.ranks)
-    if args.ranks % args.shard_size:
-        raise UserError(
-            f"{args.ranks} rank(s) do not make shard groups of {args.shard_size}. "
-            "Pass a --shard-size that divides the number of ranks."
-        )
-    accumulates = (args.global_batch_size or 0) > args.batch_size * args.ranks
-    if accumulates and args.fsdp_version == 1 and args.cpu_offload:
-        raise UserError(
-            "FSDP1 with --cpu-offload cannot accumulate gradients. Use --fsdp-version 2, or raise "
-            "--batch-size until one forward call takes the global batch."
-        )
-    args.precision = choose_precision(args.precision, args.reduce_dtype, args.device)
+    with gives_way("device"):
+        args.device = _planned_device(args) if args.dry_run else choose_device(args.device)
+    check_combinations(args)
+    args.shard_size = _shard_size(args)
+    with gives_way("reduce_dtype", "precision"):
+        args.precision = choose_precision(args.precision, args.reduce_dtype, args.device)
+
     args.test_batch_size = args.test_batch_size or args.batch_size
-    args.activation_checkpointing = args.activation_checkpointing or int(args.activation_offload)
+    if args.activation_offload and not args.activation_checkpointing:
+        args.activation_checkpointing = 1
     if args.output_dir is None:
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-        args.output_dir = Path("runs", gather(name)[0])
+        args.output_dir = Path("runs", gather(name)[0]).absolute()
     args.output_dir = Path(args.output_dir)
 
 
-def settle_checkpoint(args: Namespace) -> Path | None:
-    """The checkpoint to resume, which also has the default global batch size."""
-    writes = not (args.eval_only or args.dry_run)
-    export = (args.output_dir / "model").resolve()
-    if writes and Path(getattr(args, "model", "")).resolve() == export:
-        raise UserError(
-            f"the run would export over its --model, {export}. Pass another --output-dir."
+def _planned_device(args: Namespace) -> torch.device:
+    """A dry run can plan for GPUs that are not here."""
+    if args.device != "auto":
+        return torch.device(args.device)
+    for_gpus = torch.cuda.is_available() or getattr(args, "gpu_memory", None)
+    return torch.device("cuda" if for_gpus else "cpu")
+
+
+def _shard_size(args: Namespace) -> int:
+    if args.sharding == "none":
+        return 1
+    if args.sharding != "hybrid":
+        return args.ranks
+    node = min(8, args.ranks) if args.dry_run else min(gather(local_ranks()))
+    size = args.shard_size or node
+    if args.ranks % size:
+        raise Conflict(
+            f"{args.ranks} rank(s) do not make shard groups of {size}. "
+            "Pass a --shard-size that divides the number of ranks.",
+            gives_way=["shard_size"],
         )
-    chosen = choose_checkpoint(args.output_dir, args.resume, args.eval_only, args.dry_run)
-    default = saved_batch_size(chosen) or args.batch_size * args.ranks
-    args.global_batch_size = args.global_batch_size or default
-    return chosen
+    return size
 
 
 def settle_for_model(args: Namespace) -> None:
+    """Put the lengths and the prefix into `args`, by the model's config."""
     config = read_config(args.model)
     args.max_length = input_length(config, args.max_length)
     if "prefix" in args:
-        args.prefix = default_prefix(config) if args.prefix is None else args.prefix
+        if args.prefix is None:
+            args.prefix = default_prefix(config)
         wanted = args.max_target_length or min(150, input_length(config, None))
-        args.max_target_length = input_length(config, wanted, "--max-target-length")
+        args.max_target_length = input_length(config, wanted, flag="--max-target-length")
     if args.precision.compute == torch.float16 and "t5" in config.model_type:
         say("warning: pretrained T5 models overflow in fp16. Prefer --precision bf16.")
 
@@ -83,48 +174,26 @@ def warn_of_idle_offload(args: Namespace) -> None:
         say("warning: the device is the host, so offloading runs but saves no memory.")
 
 
-def _check_combinations(args: Namespace) -> None:
-    fsdp1 = args.fsdp_version == 1
-    lora, floor = getattr(args, "lora_rank", None), getattr(args, "min_lr", 0)
-    faults = {
-        "--lora-alpha and --lora-targets need --lora-rank.": not lora
-        and any(getattr(args, name, None) for name in ("lora_alpha", "lora_targets")),
-        "LoRA adapts pretrained weights. Drop --from-scratch or --lora-rank.": lora
-        and args.from_scratch,
-        "--lora-rank needs `pip install peft`.": lora and not find_spec("peft"),
-        "--gpu-memory needs --dry-run.": getattr(args, "gpu_memory", None) and not args.dry_run,
-        "--min-lr is above --lr. Lower it.": floor and floor > args.lr,
-        "--shard-size needs --sharding hybrid.": args.shard_size and args.sharding != "hybrid",
-        "--min-params needs --wrap size.": args.min_params and args.wrap != "size",
-        "--max-wrap-depth needs --wrap block or size.": args.max_wrap_depth and args.wrap == "root",
-        "--backward-prefetch is FSDP1's. Under FSDP2, use --max-inflight-gathers.": (
-            args.backward_prefetch and not fsdp1
-        ),
-        "FSDP1's limiter is only on or off: pass --max-inflight-gathers 2 or 0.": (
-            fsdp1 and args.max_inflight_gathers not in (0, 2)
-        ),
-        "FSDP1 offloads only from a GPU. Drop --cpu-offload, or use --fsdp-version 2.": (
-            fsdp1 and args.cpu_offload and args.device.type == "cpu" and not args.dry_run
-        ),
-        "--resume needs a checkpoint, or the --output-dir to look in.": (
-            args.resume is True and args.output_dir is None
-        ),
-        "--val-data needs --train-data, or --eval-only.": (
-            args.val_data and not args.train_data and not args.eval_only
-        ),
-        "ROUGE needs `pip install rouge-score`. Or pass --rouge-examples 0.": (
-            getattr(args, "rouge_examples", 0) and not find_spec("rouge_score")
-        ),
-        "--tensorboard needs `pip install tensorboard`.": (
-            args.tensorboard and not find_spec("tensorboard")
-        ),
-        "--train-split needs --train-data.": args.train_split and not args.train_data,
-        "--val-split needs --val-data.": args.val_split and not args.val_data,
-        "--no-run_validation rules out --eval-only, --eval-first, --eval-every and --keep-best.": (
-            not args.run_validation
-            and (args.eval_only or args.eval_first or args.eval_every or args.keep_best)
-        ),
+def _origin(
+    command: Command[_Flags], asked: _Values, args: Namespace, recorded: _Values, continues: bool
+) -> Origin:
+    kept = {name: value for name, value in asked.items() if name not in _THIS_TIME_ONLY}
+    kept |= {name: getattr(args, name) for name in _SETTLED_ONCE if name in args}
+    flags = _as_json(kept)
+    for name in command.given.keys() & flags.keys():
+        if _as_json(command.reparse(name, flags[name])) != flags[name]:
+            raise UserError(f"a resume could not read {name} back. Give that flag a plainer type.")
+    changed = {
+        name: [was, flags[name]] for name, was in _as_json(recorded).items() if was != flags[name]
     }
-    for message, found in faults.items():
-        if found:
-            raise UserError(message)
+
+    automatic = [name for name in _FOLLOW_THE_HARDWARE if asked[name] == command.defaults[name]]
+    flags["device"] = args.device.type
+    flags["precision"] = next(name for name in DTYPES if DTYPES[name] == args.precision.compute)
+    flags["shard_size"] = args.shard_size
+    flags["test_batch_size"] = args.test_batch_size
+    return Origin(command.words, flags, automatic=automatic, changed=changed, continues=continues)
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))

@@ -17,11 +17,10 @@ def score_summaries(
     model: Any, tokenizer: Any, batches: Batches, max_new_tokens: int, beams: int = 1
 ) -> dict[str, Any]:
     """Mean ROUGE F1, out of 100 as in papers, and the `predictions`."""
-    outputs = generate(model, stoppable(batches), max_new_tokens, beams)
+    outputs = generate(model, stoppable(batches), max_new_tokens=max_new_tokens, beams=beams)
+    summaries = tokenizer.batch_decode(outputs, skip_special_tokens=True)
     rows = []
-    for example, made in zip(
-        batches.dataset, tokenizer.batch_decode(outputs, skip_special_tokens=True), strict=True
-    ):
+    for example, made in zip(batches.dataset, summaries, strict=True):
         row = {key: example[key] for key in ("row", "references") if example.get(key)}
         rows.append(row | {"reference": example["summary"], "prediction": made})
     for row in rows[:2]:
@@ -35,7 +34,9 @@ def rouge(pairs: list[tuple[list[str], str]]) -> dict[str, Any]:
     """Of each prediction against the best of its references. English is stemmed."""
     from rouge_score import rouge_scorer, tokenizers  # Slow to import, and only needed here.
 
-    english = rouge_scorer.RougeScorer(_KINDS, tokenizer=tokenizers.DefaultTokenizer(True))
+    english = rouge_scorer.RougeScorer(
+        _KINDS, tokenizer=tokenizers.DefaultTokenizer(use_stemmer=True)
+    )
     other = rouge_scorer.RougeScorer(_KINDS, tokenizer=_AnyScript())
     totals = dict.fromkeys(_KINDS, 0.0)
     for references, made in pairs:
@@ -43,7 +44,8 @@ def rouge(pairs: list[tuple[list[str], str]]) -> dict[str, Any]:
         letters = [letter.isascii() for letter in "".join(references) if letter.isalpha()]
         scorer = english if 2 * sum(letters) >= len(letters) else other
         scores = scorer.score_multi(list(map(_sentences, references)), _sentences(made))
-        totals = {kind: total + scores[kind].fmeasure for kind, total in totals.items()}
+        for kind in _KINDS:
+            totals[kind] += scores[kind].fmeasure
     return {kind: 100 * total / len(pairs) for kind, total in totals.items()}
 
 

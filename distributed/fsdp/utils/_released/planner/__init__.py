@@ -1,0 +1,1 @@
+from .advice import describe_memory

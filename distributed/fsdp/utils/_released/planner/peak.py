@@ -1,0 +1,1 @@
+from ...run.plan import unit_weights

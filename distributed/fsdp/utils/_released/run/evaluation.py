@@ -1,0 +1,1 @@
+from ...run.metrics import LossFunction, Metrics, evaluate

@@ -1,0 +1,1 @@
+from ...run.launching import join

@@ -1,0 +1,3 @@
+from ...run.plan import describe_sharding
+
+describe = describe_sharding
