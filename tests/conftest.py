@@ -38,11 +38,11 @@ def sample_rows(count, seed):
 class Lab:
     """Tiny models and data, and the scripts run on them."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, layers=None):
         self.folder, self._numbers = folder, itertools.count()
         for family in SCRIPTS:
-            make_tiny_model(family, folder / family)
-            make_tiny_model(family, folder / f"{family}-dropout", dropout=0.1)
+            make_tiny_model(family, folder / family, layers=layers)
+            make_tiny_model(family, folder / f"{family}-dropout", dropout=0.1, layers=layers)
         self.train_rows, self.validation_rows = sample_rows(19, 0), sample_rows(5, 1)
         self.train_data = self.write(self.train_rows)
         self.validation_data = self.write(self.validation_rows)
@@ -102,8 +102,19 @@ def pytest_sessionfinish():
 
 
 @pytest.fixture(scope="session")
-def lab(tmp_path_factory):
+def shallow_lab(tmp_path_factory):
+    return Lab(tmp_path_factory.mktemp("lab"), layers=1)
+
+
+@pytest.fixture(scope="session")
+def deep_lab(tmp_path_factory):
     return Lab(tmp_path_factory.mktemp("lab"))
+
+
+@pytest.fixture
+def lab(request):
+    """A tiny run's time goes by its number of tensors, so only `deep` tests get several blocks."""
+    return request.getfixturevalue("deep_lab" if "deep" in request.keywords else "shallow_lab")
 
 
 @pytest.fixture(params=list(SCRIPTS))

@@ -21,9 +21,7 @@ AUTO = {
     "gpt2": transformers.AutoModelForCausalLM,
     "llama": transformers.AutoModelForCausalLM,
 }
-# Every family ends its first epoch with a short batch, and starts a second.
-RUN = "--max-steps 4 --global-batch-size 7 --lr-schedule constant --weight-decay 0.1"
-RUN += " --no-run_validation"
+RUN = "--max-steps 3 --global-batch-size 7 --lr-schedule constant --weight-decay 0.1"
 
 
 def local(tensor):
@@ -107,9 +105,18 @@ def train_plainly(family, folder, batches, clip=1.0, norm_type="2"):
 
 
 @cache
+def _run_flags(lab, family):
+    """Every family ends its first epoch with a short second batch, and starts a second epoch."""
+    data = lab.write(lab.train_rows[:12]) if family == "t5" else lab.train_data
+    return f"{RUN} --train-data {data} --val-data {data} --no-run_validation"
+
+
+@cache
 def _one_rank(lab, family, flags):
     """The global batches that one rank sees, and the weights that it starts from."""
-    steps = lab.train(family, f"{RUN} {flags} --batch-size 7", ranks=1, probe=watch).results[0]
+    whole_batches = f"{_run_flags(lab, family)} {flags} --batch-size 7"
+    steps = lab.train(family, whole_batches, ranks=1, probe=watch).results[0]
+    assert len(steps[0]["examples"]) == len(steps[2]["examples"]) > len(steps[1]["examples"])
     start = flags.partition("--model ")[2] or lab.folder / family
     if "--from-scratch" in flags:
         start = lab.run(family, f"{flags} --max-steps 0", ranks=1).out / "model"
@@ -128,7 +135,7 @@ def check_parity(
     """In fp32, losses agree to 1e-4; in low precision to 0.02, and gradients to 10% in norm."""
     flags += f" {model} --max-grad-norm {clip} --grad-norm-type {norm_type}"
     options = {"probe": watch, "keeps": False} | options
-    run = lab.run(family, f"{RUN} {flags}", ranks=ranks, **options)
+    run = lab.run(family, f"{_run_flags(lab, family)} {flags}", ranks=ranks, **options)
     compare(run, _plain_steps(lab, family, model, clip, norm_type), exact)
     return run
 

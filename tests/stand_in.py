@@ -61,7 +61,7 @@ def use_stand_in(script, memory=80 * 2**30):
     events = []
     cleanup.enter_context(warnings.catch_warnings(action="ignore"))
     patch.setattr("utils.run.settling.choose_device", lambda _: CARD)
-    patch.setattr(script, "make_mesh", lambda *_: _mesh())
+    patch.setattr(script, "make_mesh", lambda *_, **__: _mesh())
     patch.setattr("utils.run.bookkeeping.make_mesh", lambda *_: _mesh())
     patch.setattr(script, "materializer", lambda *_, **__: lambda unit: None)
     patch.setattr("utils.run.stopping.bound_collectives", lambda *_: None)

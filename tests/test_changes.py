@@ -131,6 +131,7 @@ def test_another_loss_term_and_its_curve(lab, gpt2):
 
 
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.deep
 def test_a_rate_for_each_layer(lab, gpt2, version):
     flags = f"--fsdp-version {version}"
     out, batches = _train_and_resume(lab, "A learning rate for each layer", flags)

@@ -152,6 +152,7 @@ def _freeze_a_block(_):
 
 
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.deep
 def test_a_save_at_step_0_and_frozen_weights(lab, version):
     flags, out = f"--fsdp-version {version} --lr-schedule constant --resume", lab.new_path()
     for steps in (0, 2, 4):
@@ -175,7 +176,7 @@ def test_going_back_sets_later_checkpoints_aside(lab):
 
 def test_another_run_is_refused(lab):
     out = copy_until(lab, unbroken(lab), 3)
-    make_tiny_model("gpt2", other := lab.new_path(), seed=9)
+    make_tiny_model("gpt2", other := lab.new_path(), seed=9, layers=1)
     log = (out / "metrics.jsonl").read_text()
     for flags, words in [
         ("--resume --seed 2", "--seed was 1, and is 2"),

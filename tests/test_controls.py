@@ -23,6 +23,8 @@ from utils.data.batching import collate
 from utils.gradients import global_norm, local_gradients
 from utils.models import flops
 
+pytestmark = pytest.mark.deep
+
 
 def _gather_events(script):
     events, unshard, reshard = [], FSDPParamGroup.unshard, FSDPParamGroup.reshard
@@ -345,7 +347,7 @@ def test_compile_keeps_the_result_and_the_names(lab, backend):
     flags = "--compile --activation-checkpointing --batch-size 4"
     probe = partial(_watch_compiled, backend)
     compiled = check_parity(lab, "gpt2", flags, 2, probe=probe, keeps=True, fresh=True)
-    resume = f"--resume {compiled.out}/checkpoints/step-00000004 --max-steps 5 --no-compile"
+    resume = f"--resume {compiled.out}/checkpoints/step-00000003 --max-steps 4 --no-compile"
     assert len(losses(lab.train("gpt2", resume).out)) == 1
 
 
@@ -354,6 +356,7 @@ def _graphs_without_codegen(script):
     return _graphs(script)
 
 
+@pytest.mark.slow
 def test_compile_makes_few_graphs_for_many_lengths(lab):
     flags = "--max-steps 12 --batch-size 2 --max-length 64 --no-run_validation"
     run = lab.train("t5", f"{flags} --compile", ranks=1, probe=_graphs_without_codegen, fresh=True)

@@ -372,7 +372,7 @@ def _read_under_a_cap(path):
 
 
 def test_a_small_file_that_expands_is_refused_before_it_does(tmp_path):
-    column = pa.DictionaryArray.from_arrays(pa.array([0] * 300), ["a" * 15_000_000])
+    column = pa.DictionaryArray.from_arrays(pa.array([0] * 150), ["a" * 15_000_000])
     options = {"compression": "zstd", "store_schema": False, "dictionary_pagesize_limit": 2**25}
     pa.parquet.write_table(pa.table({"text": column}), tmp_path / "a.parquet", **options)
     Ranks(1, _read_under_a_cap, tmp_path / "a.parquet").wait().refused("the limit of 32 MiB")

@@ -49,6 +49,7 @@ def _on_the_stand_in(script, **card):
     return events
 
 
+@pytest.mark.deep
 def test_a_step_waits_once_pickles_nothing_and_mixes_no_devices(lab, family):
     flags = f"{_aligned(lab, family)} --max-steps 3 --batch-size 2 --global-batch-size 7"
     run = lab.train(
@@ -149,6 +150,7 @@ def _whole_weights(script):
 @pytest.mark.parametrize(
     ("family", "flags"), [("t5", ""), ("gpt2", "--from-scratch --wrap size --min-params 700")]
 )
+@pytest.mark.deep
 def test_no_whole_weight_outlives_sharding(lab, family, flags):
     run = lab.train(family, f"--max-steps 1 --no-run_validation {flags}", probe=_whole_weights)
     ((made, alive),) = run.results[0]

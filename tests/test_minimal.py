@@ -77,6 +77,7 @@ def _plain(lab):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.deep
 def test_any_number_of_ranks_equals_a_plain_process(lab, ranks):
     run = _run(ranks, lab, 4, out := lab.new_path())
     losses, norms, model = _plain(lab)

@@ -10,6 +10,8 @@ import transformers
 from harness import device_for, read_log
 from reference import AUTO, check_parity, joined, stock_loss
 
+pytestmark = pytest.mark.deep
+
 
 @pytest.mark.parametrize(("ranks", "batch"), [(1, 3), (2, 2), (3, 1), (3, 4)])
 def test_losses_and_raw_gradients_equal_a_plain_process(lab, family, ranks, batch):

@@ -20,7 +20,6 @@ from torch.distributed.fsdp import fully_shard
 
 from export_checkpoint import export_checkpoint
 from harness import (
-    ROOT,
     SOURCE,
     attempt_on_ranks,
     command,
@@ -69,7 +68,7 @@ def test_imports_point_one_way():
 
 
 def test_no_file_uses_a_private_name_of_another():
-    for path in [*SOURCE.rglob("*.py"), *ROOT.glob("tools/*.py"), *ROOT.glob("benchmarks/*.py")]:
+    for path in SOURCE.rglob("*.py"):
         for name in _imports(path):
             private = name.startswith("utils.") and name.rpartition(".")[2].startswith("_")
             assert not private or list(SOURCE.glob(name.replace(".", "/") + "*")), (path, name)

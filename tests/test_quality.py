@@ -35,6 +35,7 @@ def _summarizer(lab):
 
 
 @pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
+@pytest.mark.deep
 def test_rouge_scores_what_a_plain_process_generates(lab, ranks, layout):
     folder = _summarizer(lab)
     rows = [{"text": text, "summary": "a steps"} for text, _ in PAIRS * 2]

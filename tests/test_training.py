@@ -143,6 +143,7 @@ def test_a_micro_batch_reads_no_value_back_and_never_holds_all_logits(lab, famil
     assert max(math.prod(shape[:-1]) for shape in logits) <= 21 < len(batch.targets)
 
 
+@pytest.mark.deep
 def test_cpu_attention_with_dropout_equals_the_stock_one(lab, family, monkeypatch):
     monkeypatch.setattr(_cpu_kernels, "dropout", lambda values, rate: values)
     model, loss = _open(lab, f"{family}-dropout")

@@ -252,7 +252,7 @@ def _validation_loss(lab, family, folder):
     ("family", "flags"),
     [
         ("gpt2", "--activation-checkpointing"),
-        ("bert", "--lora-targets query,value --lora-alpha 3 --checkpoint-format full"),
+        ("bert", "--lora-targets query,value --lora-alpha 3 --lr 0.1 --checkpoint-format full"),
         ("t5", "--fsdp-version 1 --wrap size --min-params 700"),
     ],
 )
@@ -319,6 +319,7 @@ def test_bad_tuning_flags(lab, flags, words):
 
 
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.deep
 def test_frozen_weights_get_no_gradient_no_state_and_no_change(lab, version):
     flags = f"--freeze wte 'h.[01]' --fsdp-version {version} --checkpoint-format full --max-steps 2"
     run = lab.run("gpt2", flags, probe=watch)

@@ -202,7 +202,7 @@ def _planning(main: Any, flags: str) -> str:
     """Why --dry-run cannot give the model's peak memory, if it cannot."""
     try:
         for device in ("cpu", "cuda"):
-            main.main(f"{flags} --dry-run --gpu-memory 80 --device {device}".split())
+            main.main(f"{flags} --dry-run --gpu-memory 80 --batch-size 1 --device {device}".split())
     except UserError as error:
         return f"no plan: {error}"
     return ""

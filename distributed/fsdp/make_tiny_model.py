@@ -13,17 +13,23 @@ from tokenizers.pre_tokenizers import ByteLevel
 _CHARACTERS = string.ascii_letters + string.digits + string.punctuation
 
 
-def _t5(dropout: float) -> tuple[Any, Any]:
+def _t5(dropout: float, layers: int = 2) -> tuple[Any, Any]:
     pieces = ["<pad>", "</s>", "<unk>", "▁", *_CHARACTERS]
     tokenizer = transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
-    sizes: Any = {"d_model": 21, "d_kv": 8, "d_ff": 37, "num_layers": 2, "num_heads": 3}
     config = transformers.T5Config(
-        vocab_size=len(tokenizer) + 3, decoder_start_token_id=0, dropout_rate=dropout, **sizes
+        vocab_size=len(tokenizer) + 3,
+        d_model=21,
+        d_kv=8,
+        d_ff=37,
+        num_layers=layers,
+        num_heads=3,
+        decoder_start_token_id=0,
+        dropout_rate=dropout,
     )
     return transformers.T5ForConditionalGeneration(config), tokenizer
 
 
-def _bert(dropout: float) -> tuple[Any, Any]:
+def _bert(dropout: float, layers: int = 3) -> tuple[Any, Any]:
     letters = [letter for letter in _CHARACTERS if not letter.isupper()]
     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{x}" for x in letters)]
     tokenizer = transformers.BertTokenizer(vocab={piece: n for n, piece in enumerate(pieces)})
@@ -31,7 +37,7 @@ def _bert(dropout: float) -> tuple[Any, Any]:
         vocab_size=len(tokenizer),
         hidden_size=21,
         intermediate_size=37,
-        num_hidden_layers=3,
+        num_hidden_layers=layers,
         num_attention_heads=3,
         hidden_dropout_prob=dropout,
         attention_probs_dropout_prob=dropout,
@@ -39,23 +45,35 @@ def _bert(dropout: float) -> tuple[Any, Any]:
     return transformers.BertForMaskedLM(config), tokenizer
 
 
-def _gpt2(dropout: float) -> tuple[Any, Any]:
+def _gpt2(dropout: float, layers: int = 3) -> tuple[Any, Any]:
     pieces = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
     tokenizer = transformers.GPT2Tokenizer(vocab={x: n for n, x in enumerate(pieces)}, merges=[])
-    settings: Any = {"n_embd": 21, "n_inner": 37, "n_layer": 3, "n_head": 3, "n_positions": 512}
-    settings |= dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)
-    settings |= dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer.eos_token_id)
-    config = transformers.GPT2Config(vocab_size=len(tokenizer), **settings)
+    config = transformers.GPT2Config(
+        vocab_size=len(tokenizer),
+        n_embd=21,
+        n_inner=37,
+        n_layer=layers,
+        n_head=3,
+        n_positions=512,
+        resid_pdrop=dropout,
+        embd_pdrop=dropout,
+        attn_pdrop=dropout,
+        bos_token_id=tokenizer.eos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+    )
     return transformers.GPT2LMHeadModel(config), tokenizer
 
 
 _FAMILIES = {"t5": _t5, "bert": _bert, "gpt2": _gpt2}
 
 
-def make_tiny_model(family: str, folder: Path, dropout: float = 0.0, seed: int = 0) -> None:
+def make_tiny_model(
+    family: str, folder: Path, dropout: float = 0.0, seed: int = 0, layers: int | None = None
+) -> None:
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
-    for part in _FAMILIES[family](dropout):
+    build = _FAMILIES[family]
+    for part in build(dropout, layers) if layers else build(dropout):
         part.save_pretrained(folder)
 
 

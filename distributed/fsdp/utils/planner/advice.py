@@ -3,7 +3,7 @@
 import bisect
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from math import ceil
 from typing import Any
@@ -62,16 +62,15 @@ class Planner:
 
     @contextmanager
     def advising_if_out_of_memory(self) -> Iterator[None]:
-        """Add flags that would fit to such an error. Other ranks may be stuck, so none is asked."""
+        """Have the message of such an error name flags that would fit."""
         try:
             yield
         except torch.OutOfMemoryError as error:
-            with suppress(Exception):  # Whatever stops the planner, the cause is the memory.
-                error.add_note(self.advise())
+            vars(error)["advise"] = self.advise  # `launch` calls it, on one rank alone.
             raise
 
     def advise(self) -> str:
-        """Flags that need less than those that have just run out of memory."""
+        """Flags that need less than those that ran out of memory. It makes no collective."""
         args = self._args
         planned = self.peak(args).total()
         limit = planned  # Which has proved too much.

@@ -171,7 +171,10 @@ def _exit_status(main: Callable[[], object], store: dist.Store) -> str | int | N
 def _end_out_of_memory(error: Exception, store: dist.Store) -> NoReturn:
     """Only some ranks may be here. The first speaks, and the others stay until it has."""
     if store.add("out of memory", 1) == 1:
-        advice = " ".join(getattr(error, "__notes__", [USUAL_ADVICE]))  # The planner's, if any.
+        advice = USUAL_ADVICE
+        if hasattr(error, "advise"):  # From the planner.
+            with suppress(Exception):  # Whatever stops it, the cause is the memory.
+                advice = error.advise()
         message = f"error: rank {dist.get_rank()} ran out of GPU memory. {advice}"
         print(message, file=sys.stderr, flush=True)
         store.set("advised", "")

@@ -1,4 +1,4 @@
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -78,5 +78,4 @@ class Run(ExitStack):
 
 def _advise(_: object, error: BaseException | None, __: object) -> None:
     if isinstance(error, torch.OutOfMemoryError):
-        with suppress(Exception):
-            error.add_note(launching.memory_advice())  # type: ignore[attr-defined]
+        vars(error)["advise"] = launching.memory_advice  # type: ignore[attr-defined]
