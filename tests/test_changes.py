@@ -25,8 +25,8 @@ from harness import (
     run_script,
 )
 from reference import AUTO, stock_loss, watch
+from test_chats import PLAIN, chat_model
 from test_checkpoints import at
-from test_tuning import TEMPLATES, _tokenizer_copy
 from utils.data.batching import collate
 
 PAGE = (ROOT / "docs" / "changing-a-script.md").read_text()
@@ -180,8 +180,8 @@ def test_a_classification_head(lab):
 
 
 def test_dpo(lab):
-    flags, tokenizer = _tokenizer_copy(lab, TEMPLATES["plain"][0])
-    folder = lab.run("gpt2", f"{flags} --max-steps 0", ranks=1).out / "model"
+    folder = chat_model(lab, PLAIN)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     rows = [{"prompt": x["summary"], "chosen": "yes", "rejected": "no!"} for x in lab.train_rows]
     flags = "--train-data {0} --val-data {0} --model {1}".format(lab.write(rows), folder)
     out, batches = _train_and_resume(lab, "DPO, with a frozen reference model", flags)

@@ -12,13 +12,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from tokenizers.pre_tokenizers import ByteLevel
-from tokenizers.processors import TemplateProcessing
 
 from export_checkpoint import export_checkpoint
 from harness import ROOT, before, losses, on_ranks, patch, read_log
 from reference import AUTO, joined, stock_loss, watch
 from test_checkpoints import RUN, at, exported, unbroken
-from test_data import _examples_of
 from test_folder import _edited_copy, _resume
 from utils import checkpoint, models
 
@@ -154,89 +152,6 @@ def test_tokenizers_without_a_rust_file(lab):
     for folder in (byte, piece):
         flags = f"--model {folder} --from-scratch --max-steps 1 --rouge-examples 1"
         assert len(losses(lab.train("t5", flags, ranks=1).out)) == 1
-
-
-def _tokenizer_copy(lab, template=None, bos=False):
-    folder = _edited_copy(lab, "gpt2", "config.json", vocab_size=260)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_special_tokens({"bos_token": "<s>", "extra_special_tokens": ["<end>"]})
-    if bos:
-        begin = TemplateProcessing(
-            single="<s> $A", special_tokens=[("<s>", tokenizer.bos_token_id)]
-        )
-        tokenizer.backend_tokenizer.post_processor = begin
-    tokenizer.chat_template = template
-    tokenizer.save_pretrained(folder)
-    return f"--model {folder} --from-scratch --max-length 64", tokenizer
-
-
-def _learned(lab, rows, flags, tokenizer):
-    examples, run = _examples_of(lab, "gpt2", lab.write(rows), flags)
-    return [
-        (tokenizer.decode(ids), tokenizer.decode([x for x in labels if x >= 0]))
-        for ids, labels in examples
-    ], run
-
-
-def test_each_text_starts_as_the_tokenizer_starts_it(lab):
-    found, _ = _learned(lab, [{"text": "ab"}, {"text": "c"}], *_tokenizer_copy(lab, bos=True))
-    assert found[0][0] == "<s>ab<|endoftext|><s>c<|endoftext|>"
-
-
-def test_prompts_train_on_their_completions_alone(lab):
-    rows = [("a?", " yes"), ("b" * 60, "cut short"), ("c" * 70, "lost"), ("d", " ")]
-    rows = [{"prompt": prompt, "completion": answer} for prompt, answer in rows]
-    found, run = _learned(lab, rows, *_tokenizer_copy(lab, bos=True))
-    assert found == [("<s>a? yes<|endoftext|>", " yes<|endoftext|>"), (f"<s>{'b' * 60}cut", "cut")]
-    assert "took 2 of 4 row(s); 1 had no answer" in run.output
-    assert "2 were cut to --max-length, and 1 lost their whole answer" in run.output
-
-
-TURN = "{{ m.role[0] }}:{{ m.content | trim }}<end>\n"
-TEMPLATES = {
-    "plain": ("{% for m in messages %}" + TURN + "{% endfor %}", "a b<end>u<end>"),
-    "last turn unlike the others": (
-        "{% for m in messages %}{{ m.role[0] }}:{{ '(think)' if loop.last }}{{ m.content | trim }}"
-        "<end>\n{% endfor %}{{ eos_token }}",
-        "a b<end>u<end>",
-    ),
-    "no end token": (
-        "{% for m in messages %}{{ m.role[0] }}:{{ m.content | trim }}\n{% endfor %}",
-        "a bu<|endoftext|>",
-    ),
-    "marks": (
-        "{% for m in messages %}{% if m.role == 'assistant' %}{% generation %}"
-        + TURN
-        + "{% endgeneration %}{% else %}"
-        + TURN
-        + "{% endif %}{% endfor %}",
-        "a:a b<end>\na:u<end>\n",
-    ),
-}
-
-
-@pytest.mark.parametrize(("template", "wanted"), TEMPLATES.values(), ids=TEMPLATES)
-def test_conversations_train_on_the_answers_and_their_ends(lab, template, wanted):
-    turns = [
-        ("system", "a b"),
-        ("user", "a b"),
-        ("assistant", " a b "),
-        ("user", "u"),
-        ("assistant", "u"),
-    ]
-    messages = [{"role": role, "content": content} for role, content in turns]
-    flags, tokenizer = _tokenizer_copy(lab, template)
-    ((text, learned),), _ = _learned(lab, [{"messages": messages}], flags, tokenizer)
-    assert learned == wanted
-    assert text.startswith(tokenizer.apply_chat_template(messages, tokenize=False).rstrip())
-
-
-def test_conversations_that_cannot_be_read_are_named(lab):
-    good = {"messages": [{"role": "assistant", "content": "a"}]}
-    lab.attempt("gpt2", f"--train-data {lab.write([good] * 2)}").refused("no chat template")
-    path = lab.write([good, {"messages": [{"from": "gpt", "value": "a"}]}])
-    flags, _ = _tokenizer_copy(lab, TEMPLATES["plain"][0])
-    lab.attempt("gpt2", f"{flags} --train-data {path}").refused("line 2", '"role"')
 
 
 LORA = "--lora-rank 2 --lr 0.02"

@@ -114,6 +114,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         seed=args.seed,
     )
     validation = batches_of(dataset=splits.validation, batch_size=args.test_batch_size)
+    say(data.describe_examples(train, tokenizer, show=args.show_examples))
     identity = run.identify(
         model, splits, max_length=args.max_length, seed=args.seed, batch_size=args.global_batch_size
     )

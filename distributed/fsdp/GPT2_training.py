@@ -103,7 +103,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
 
     # 3. Tokenize the data once, and batch it by seed and step.
-    tokenizer = models.tokenizer_for(model, args.model)
+    tokenizer = models.tokenizer_for(model, args.model, chat_template=args.chat_template)
+    models.stop_at_end_of_turn(model, tokenizer)
     splits = data.load_splits(args.sources, tokenizer, tokenize, max_length=args.max_length)
     batches_of = partial(Batches, make_example, device=args.device, max_length=args.max_length)
     train = batches_of(
@@ -113,6 +114,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         seed=args.seed,
     )
     validation = batches_of(dataset=splits.validation, batch_size=args.test_batch_size)
+    say(data.describe_examples(train, tokenizer, show=args.show_examples))
     identity = run.identify(
         model, splits, max_length=args.max_length, seed=args.seed, batch_size=args.global_batch_size
     )
@@ -193,7 +195,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.run_validation:
             output.log(validate())
         if args.sample:
-            say(models.continue_text(model, tokenizer, args.sample, args.device))
+            respond = models.answer_question if splits.is_chat else models.continue_text
+            say(respond(model, tokenizer, args.sample, args.device))
 
 
 if __name__ == "__main__":

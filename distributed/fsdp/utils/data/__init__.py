@@ -1,5 +1,6 @@
 """From users' files to tokens to batches. Nothing here knows of FSDP."""
 
+from ._showing import describe_examples
 from .batching import IGNORE, Batch, Batches, Example
 from .encoding import frame, in_groups, pack, truncated
 from .instructions import tokenize_chat

@@ -33,23 +33,25 @@ def sentences(row: Row, column: str, place: str) -> list[str]:
             "name a column of token ids input_ids."
         )
     texts = [str(part) for part in parts if part]
-    check_text("".join(texts), column, place)
+    if flaw := flaw_of("".join(texts)):
+        raise UserError(f"{place}: {column!r} {flaw}.")
     return texts
 
 
-def check_text(text: str, column: str, place: str) -> None:
+def flaw_of(text: str) -> str | None:
     if len(text) > MAX_RECORD:
-        raise UserError(f"{place}: {column!r} is over {MAX_RECORD:,} characters. Split it.")
+        return f"is over {MAX_RECORD:,} characters. Split it"
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
-        raise UserError(f"{place}: {column!r} holds half of a \\u escape pair. Mend or remove it.")
+        return "holds half of a \\u escape pair. Mend or remove it"
+    return None
 
 
 def as_python(value: Any) -> Any:
     """The JSON reader gives objects as pairs, and numbers as typed. These are dicts and numbers."""
     if isinstance(value, Number):
         return int(value) if value.lstrip("-").isdigit() else float(value)
-    if isinstance(value, tuple):
-        return {key: as_python(inner) for key, inner in value}
+    if isinstance(value, tuple | dict):
+        return {key: as_python(inner) for key, inner in dict(value).items()}
     if isinstance(value, list):
         return [as_python(inner) for inner in value]
     return value

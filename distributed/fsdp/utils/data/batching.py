@@ -186,12 +186,12 @@ class Batches:
                 yield self._filler(like=int(rows[0]))
 
     def _collate(self, numbers: list[int]) -> Batch:
-        return collate(self._examples(numbers), numbers, self._device, self._max_length)
+        return collate(self.examples(numbers), numbers, self._device, self._max_length)
 
     def _filler(self, like: int) -> Batch:
         """One token and no target. It has the fields of a real row, so that a loss finds them."""
         filler = collate([], [], self._device, self._max_length)
-        real = _own_fields(self._examples([like])[:1], self._device, self._max_length)
+        real = _own_fields(self.examples([like])[:1], self._device, self._max_length)
         for key, value in real.items():
             if isinstance(value, Tensor):
                 shape = filler.input_ids.shape if value.ndim == 2 else value.shape
@@ -199,8 +199,11 @@ class Batches:
             filler.fields[key] = value
         return filler
 
-    def _examples(self, numbers: list[int]) -> list[Example]:
-        draw = [0, 0] if self._seed is None else [self._seed, self._epoch + 1]
+    def examples(self, numbers: list[int]) -> list[Example]:
+        """Those of the rows `numbers`, with the random draws of the present epoch."""
+        if not numbers:
+            return []
+        draw = [0, 0] if self._seed is None else [self._seed, max(0, self._epoch) + 1]
         examples = []
         for number, row in zip(numbers, self._read(numbers), strict=True):
             random = np.random.default_rng([*draw, number, 1])
@@ -208,10 +211,14 @@ class Batches:
         return examples
 
     def _read(self, numbers: list[int]) -> list[dict[str, Any]]:
-        """As `dataset[number]`, but with arrays for lists, which are slow to make."""
+        """As `dataset[number]`, but without nulls, and with arrays for lists, which are slow."""
         table = self._arrow[numbers]
-        columns = {name: table[name].to_numpy() for name in table.column_names}
-        return [{name: columns[name][at] for name in columns} for at in range(len(numbers))]
+        rows: list[dict[str, Any]] = [{} for _ in numbers]
+        for name in table.column_names:
+            for row, value in zip(rows, table[name].to_numpy(), strict=True):
+                if value is not None:
+                    row[name] = value
+        return rows
 
     def __iter__(self) -> Iterator[Batch]:
         """This rank's micro-batches of one epoch, with a report of progress if they take long."""

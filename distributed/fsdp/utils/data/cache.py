@@ -47,7 +47,10 @@ def describe_tokenizer(tokenizer: Any) -> object:
         tokenizer.save_pretrained(folder)
         saved = [_checksum(path) for path in sorted(Path(folder).rglob("*")) if path.is_file()]
     settings = vars(tokenizer).items()
-    plain = {name: value for name, value in settings if isinstance(value, bool | int | str)}
+    plain: dict[str, Any] = {
+        name: value for name, value in settings if isinstance(value, bool | int | str)
+    }
+    plain["stops"] = getattr(tokenizer, "model_stop_ids", None)
     plain.pop("name_or_path", None)
     return saved, plain, [metadata.version(name) for name in ("transformers", "tokenizers")]
 
@@ -102,6 +105,7 @@ def _token_bytes(rows: pa.RecordBatch) -> bytes:
     if len(lists) > 1:
         row_by_row = np.arange(len(lists) * len(rows)).reshape(len(lists), -1).T.flatten()
         ordered = pa.concat_arrays(lists).take(row_by_row)
+    ordered = ordered.drop_null()
     lengths = ordered.value_lengths().to_numpy()
     starts = lengths.cumsum() - lengths
     return np.insert(ordered.flatten().to_numpy(), starts, lengths).tobytes()

@@ -20,11 +20,27 @@ def frame(tokenizer: Any, target: bool = False) -> tuple[list[int], list[int]]:
 def encode(tokenizer: Any, texts: list[str], target: bool = False) -> list[list[int]]:
     """Without special tokens."""
     if tokenizer.is_fast and not target:
-        tokenizer("")  # Clears the truncation and padding that a saved tokenizer may have.
+        backend = tokenizer.backend_tokenizer
+        backend.no_truncation()  # A saved tokenizer may have both.
+        backend.no_padding()
+        backend.encode_special_tokens = tokenizer.split_special_tokens
         # Working out each token's offsets, as the usual call does, takes much of its time.
-        found = tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        found = backend.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in found]
     return _call(tokenizer, texts, target=target, add_special_tokens=False).input_ids
+
+
+def encode_after(tokenizer: Any, before: str, text: str) -> list[int]:
+    """The tokens of `text` where it follows `before`, whose own tokens stay as they are.
+
+    Encoded alone, it could gain a space. If a token would span the border, it is encoded after
+    something else that it does not join with.
+    """
+    for anchor in (before[-64:], "\ue000", before.rstrip()[-64:]):
+        alone, joined = encode(tokenizer, [anchor, anchor + text])
+        if joined[: len(alone)] == alone:
+            return joined[len(alone) :]
+    return encode(tokenizer, [text])[0]
 
 
 def _call(tokenizer: Any, text: str | list[str], target: bool, **options: Any) -> Any:
@@ -75,7 +91,7 @@ def pack(
     for group in in_groups(documents):
         encoded = encode(tokenizer, [document.text for document in group])
         for document, ids in zip(group, encoded, strict=True):
-            if begins:
+            if begins and ids[: len(start)] != list(start):
                 tokens += start
             tokens += ids
             if document.ends:

@@ -188,10 +188,31 @@ def read_arrow(path: Path, parquet: bool, keep: Callable[[str], bool] = bool) ->
     number = 0
     for batch in arrow_batches(path, parquet=parquet, keep=keep):
         for start in range(0, len(batch), 256):
-            columns = [column.to_pylist() for column in batch[start : start + 256].columns]
+            columns = [_as_cells(column) for column in batch[start : start + 256].columns]
             for cells in zip(*columns, strict=True):
                 number += 1
                 yield f"row {number}", list(zip(batch.schema.names, cells, strict=True))
+
+
+def _as_cells(column: pa.Array) -> list[Any]:
+    cells = column.to_pylist()
+    if pa.types.is_string(column.type):
+        return cells
+    return [_as_it_was_saved(cell, column.type) for cell in cells]
+
+
+def _as_it_was_saved(value: Any, kind: pa.DataType) -> Any:
+    """A table gives each object the keys of all the others, or else keeps it as JSON text."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if pa.types.is_struct(kind):
+        fields = [field for field in kind if value[field.name] is not None]
+        return {field.name: _as_it_was_saved(value[field.name], field.type) for field in fields}
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return [_as_it_was_saved(item, kind.value_type) for item in value]
+    return value
 
 
 class _Header(NamedTuple):

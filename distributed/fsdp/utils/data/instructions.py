@@ -1,145 +1,126 @@
-"""Prompts and conversations: each row is one example, with labels only on what the model says."""
+"""Rows of chats, or of prompts and completions, as examples with labels only on the answers."""
 
-import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from datetime import date
 from typing import Any
 
-from jinja2 import TemplateError
-
 from ..errors import UserError
-from ._cells import normal as _normal
-from ._cells import sentences
-from .batching import IGNORE
+from . import _chats
+from ._cells import normal
+from ._chats import Completion
+from ._templates import Labelled, Template, Tokenized
+from .batching import IGNORE, Example
 from .encoding import encode, frame
 from .formats import Note
 from .records import Other
 
-_HOLE = "\ue000\ue001"  # Private-use characters, which stand in for an answer.
-_Messages = list[dict[str, str]]
-_Labelled = tuple[list[int], list[bool]]  # Tokens, and whether each is to be learned.
+THROUGH_TEMPLATE = "  the chats went through the chat template."
 
 
 def rows(
-    files: Iterable[Other], tokenizer: Any, limit: int, note: Note
+    files: Iterable[Other], tokenizer: Any, limit: int, note: Note, today: date | None = None
 ) -> Iterator[dict[str, Any]]:
-    counts: Counter[str] = Counter()
+    """`today` is the date for a template that prints one."""
+    tally = _Tally()
+    template = None
     start, _ = frame(tokenizer)
     for file in files:
-        for place, row in file.rows:
-            place, cells = f"{file.path}, {place}", {_normal(name): x for name, x in row}
-            if "messages" in file.columns or isinstance(cells.get("prompt"), list):
-                *asked, answered = (_messages(cells.get(name), place) for name in file.columns)
-                first = sum(map(len, asked))  # Answers inside a prompt are not learned.
-                ids, learn = _conversation(tokenizer, [*chain(*asked), *answered], first, place)
-            else:
-                ids, learn = _pair(tokenizer, start, *(_cell(row, x, place) for x in file.columns))
-            counts.update(seen=1, empty=not any(learn), cut=any(learn) and len(ids) > limit)
-            if any(learn[1:limit]):  # Nothing comes before the first token to predict it from.
-                labels = [x if wanted else IGNORE for x, wanted in zip(ids, learn, strict=True)]
-                counts["taken"] += 1
-                yield {"input_ids": ids[:limit], "labels": labels[:limit]}
-    seen, taken, empty = counts["seen"], counts["taken"], counts["empty"]
-    lost = seen - empty - taken
-    note(f"  took {taken:,} of {seen:,} row(s); {empty:,} had no answer.")
-    note(f"  {counts['cut']:,} were cut to --max-length, and {lost:,} lost their whole answer.")
+        unused: dict[str, None] = {}
+        for line, row in file.rows:
+            place = f"{file.path}, {line}"
+            found = _chats.read_row(row, file.columns, place)
+            used = _chats.columns_read(file.columns, found)
+            unused |= dict.fromkeys(name for name, _ in row if normal(name) not in used)
+            with _chats.at_place(place):
+                if isinstance(found, Completion):
+                    tokenized = _join(found, tokenizer, start, limit)
+                else:
+                    template = template or Template(tokenizer, today)
+                    tokenized = template.tokenize(found, limit)
+            examples = [_cut(example, limit) for example in tokenized.examples]
+            examples = list(filter(_has_target, examples))
+            tally.add(tokenized, len(examples), limit, place)
+            yield from examples
+        if unused:
+            note(f"warning: {file.path}: the column(s) {str(list(unused))[:300]} are not used.")
+    if template:
+        note(THROUGH_TEMPLATE)
+    tally.report(note)
 
 
-def _cell(row: Any, column: str, place: str) -> str:
-    return " ".join(sentences(row, column, place))
-
-
-def _pair(tokenizer: Any, start: list[int], prompt: str, answer: str) -> _Labelled:
-    if not answer.strip():
-        return [], []
-    asked, alone, both = encode(tokenizer, [prompt, answer, prompt + answer])
-    # Joined, unless a token then spans the border, which no prompt would end in.
-    ids = both[len(asked) :] if both[: len(asked)] == asked else alone
-    ids += [tokenizer.eos_token_id] * (ids[-1:] != [tokenizer.eos_token_id])
-    asked = asked if start and asked[: len(start)] == start else start + asked
-    return asked + ids, [False] * len(asked) + [True] * len(ids)
-
-
-def _messages(cell: Any, place: str) -> _Messages:
-    """JSON's objects come as pairs, and Arrow's as dicts with None for what is absent."""
-    items = cell if isinstance(cell, list) else [] if cell is None else [None]
-    pairs = [dict(item).items() if isinstance(item, dict | tuple) else () for item in items]
-    messages = [{key: x for key, x in pair if x not in (None, [])} for pair in pairs]
-    for message in messages:
-        if not {"role", "content"} <= message.keys() or any(
-            not isinstance(x, str) for x in message.values()
-        ):
-            raise UserError(
-                f'{place}: write each message as {{"role": ..., "content": ...}}, with only text.'
-            )
-        _cell([("content", message["content"])], "content", place)
-    return messages
-
-
-def _conversation(tokenizer: Any, messages: _Messages, first: int, place: str) -> _Labelled:
-    if not (tokenizer.chat_template and tokenizer.is_fast):
-        raise UserError(
-            "the tokenizer has no chat template that can be used for messages. Use an instruction "
-            "model, or rows with prompt and completion."
-        )
-    answers = [
-        at
-        for at, x in enumerate(messages)
-        if at >= first and x["role"] == "assistant" and x["content"].strip()
-    ]
-    if not answers:
-        return [], []
-    try:
-        marked = re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", tokenizer.get_chat_template())
-        if marked and not any(message["role"] == "assistant" for message in messages[:first]):
-            made = tokenizer.apply_chat_template(messages, return_assistant_tokens_mask=True)
-            return made["input_ids"], list(map(bool, made["assistant_masks"]))
-        text = tokenizer.apply_chat_template(messages, tokenize=False)
-        spans = [_answer(tokenizer, messages, at, text) for at in answers]
-    except TemplateError as error:
-        raise UserError(f"{place}: the chat template refuses this row: {error}. Mend it.") from None
-    made = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    # Some tokenizers give a lone space an empty range, at its end.
-    places = [(min(a, b - 1), b) for a, b in made["offset_mapping"]]
-    ids, learn = (
-        made["input_ids"],
-        [any(a < end and b > at for at, end, _ in spans) for a, b in places],
-    )
-    if not spans[-1][2]:  # The template has no end token, so the model would never learn to stop.
-        last = len(learn) - learn[::-1].index(True) if any(learn) else 0
-        return [*ids[:last], tokenizer.eos_token_id], [*learn[:last], any(learn)]
-    return ids, learn
-
-
-def _answer(tokenizer: Any, messages: _Messages, at: int, text: str) -> tuple[int, int, str]:
-    """Where message `at` and its end token are in `text`; and that end token.
-
-    They are where the text changes when the message does. Rendering only the messages before it
-    would not do: many templates write the last turn in another way than earlier ones.
-    """
-    blank = [*messages[:at], {"role": "assistant", "content": _HOLE}]
-    other = tokenizer.apply_chat_template(blank + messages[at + 1 :], tokenize=False)
-    start = _shared(text, other)
-    end = len(text) - _shared(text[start:][::-1], other[::-1])
-    closing = tokenizer.apply_chat_template(blank, tokenize=False).partition(_HOLE)[2].rstrip()
-    ends = [
-        closing.find(token) + len(token)
-        for token in tokenizer.added_tokens_encoder
-        if token.strip() and token in closing
-    ]
-    closing = closing[: _shared(closing[: min(ends, default=None)], text[end:])].rstrip()
-    return start, end + len(closing), closing
-
-
-def _shared(one: str, other: str) -> int:
-    """How many characters they begin with alike."""
-    return len(os.path.commonprefix([one, other]))  # noqa: RUF071  # They are no paths.
-
-
-def tokenize_chat(tokenizer: Any, messages: _Messages, max_length: int) -> dict[str, Any]:
+def tokenize_chat(tokenizer: Any, messages: list[dict[str, Any]], max_length: int) -> Example:
     """One example, in which the last message is the answer to learn."""
-    ids, learn = _conversation(tokenizer, messages, len(messages) - 1, "a chat")
-    labels = [token if wanted else IGNORE for token, wanted in zip(ids, learn, strict=True)]
-    return {"input_ids": ids[:max_length], "labels": labels[:max_length]}
+    # Kept on the tokenizer, since finding a template's end of turn takes longer than one chat.
+    if "template_for_training" not in vars(tokenizer):
+        tokenizer.template_for_training = Template(tokenizer)
+    tokenized = tokenizer.template_for_training.tokenize(_chats.from_messages(messages), max_length)
+    example = _cut(tokenized.examples[0], max_length)
+    if not _has_target(example):
+        raise UserError("a chat's prompt leaves no room for its answer. Raise --max-length.")
+    return example
+
+
+def _join(row: Completion, tokenizer: Any, start: list[int], limit: int) -> Tokenized:
+    if not row.completion.strip():
+        return Tokenized()
+    prompt = encode(tokenizer, [row.prompt[: 100 * limit]])[0]
+    if prompt[: len(start)] != start:
+        prompt = start + prompt
+    example = Labelled(row.prompt, input_ids=prompt, labels=[IGNORE] * len(prompt))
+    example.add(tokenizer, row.completion, learned=True, limit=limit)
+    if example.input_ids[-1:] != [tokenizer.eos_token_id]:
+        example.input_ids.append(tokenizer.eos_token_id)
+        example.labels.append(tokenizer.eos_token_id)
+    return Tokenized([example])
+
+
+def _cut(example: Labelled, limit: int) -> Example:
+    return {"input_ids": example.input_ids[:limit], "labels": example.labels[:limit]}
+
+
+def _has_target(example: Example) -> bool:
+    """Nothing comes before the first token to predict it from."""
+    return any(label != IGNORE for label in example["labels"][1:])
+
+
+class _Tally:
+    """What became of the rows."""
+
+    def __init__(self) -> None:
+        self._rows: Counter[str] = Counter()
+        self._warnings: Counter[str] = Counter()
+        self._first_places: dict[str, str] = {}
+
+    def add(self, tokenized: Tokenized, examples: int, limit: int, place: str) -> None:
+        if not tokenized.examples:
+            self._rows["empty"] += 1
+        elif examples:
+            self._rows["taken"] += 1
+        else:
+            self._rows["lost"] += 1
+        if any(len(example.input_ids) > limit for example in tokenized.examples):
+            self._rows["cut"] += 1
+        if examples > 1:
+            self._rows["split"] += 1
+        for warning in tokenized.warnings:
+            self._warnings[warning] += 1
+            self._first_places.setdefault(warning, place)
+
+    def report(self, note: Note) -> None:
+        rows = self._rows
+        seen = rows["taken"] + rows["empty"] + rows["lost"]
+        note(f"  took {rows['taken']:,} of {seen:,} row(s); {rows['empty']:,} had no answer.")
+        note(
+            f"  {rows['cut']:,} were cut to --max-length, "
+            f"and {rows['lost']:,} lost their whole answer."
+        )
+        if rows["split"]:
+            note(
+                f"  {rows['split']:,} became several examples, since the chat template writes "
+                "earlier turns otherwise than the last."
+            )
+        for warning, count in self._warnings.most_common(20):
+            note(
+                f"warning: in {count:,} row(s), {warning}; first in {self._first_places[warning]}."
+            )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError
-from . import _cells, formats
+from . import _cells, _chats, formats
 from ._cells import normal
 from .formats import Note
 
@@ -190,6 +190,8 @@ def _open_table(
     elif kind in ("parquet", "arrow"):
         # Token ids are left to `ready`, which reads them without a loop over the rows.
         useful = set(chain.from_iterable(choices)) - {"input_ids"}
+        if any(form in choices for form in _chats.FORMS):
+            useful.update(_chats.FURTHER_COLUMNS)
         rows = formats.read_arrow(
             path, parquet=kind == "parquet", keep=lambda name: normal(name) in useful
         )

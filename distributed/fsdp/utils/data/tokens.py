@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import date
 from itertools import groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +13,11 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch.distributed as dist
-from datasets import Dataset
+from datasets import Dataset, DatasetInfo
 
 from ..errors import UserError
 from ..ranks import gather, local_rank, say, together
-from . import _groups, cache, corpus, instructions, ready, records
+from . import _chats, _groups, cache, corpus, instructions, ready, records
 from .files import find_files, is_pattern
 from .formats import Note
 from .progress import progress
@@ -40,6 +41,7 @@ class Sources(NamedTuple):
     instructions: bool = False  # Whether prompts and conversations are.
     summary_list: str | None = None
     own_columns: tuple[str, ...] = ()
+    template_date: date | None = None  # For a chat template that prints one. By default, today.
 
     def with_columns(self, *names: str) -> "Sources":
         """For data of one's own kind: `tokenize` gets each row as a dict of these columns."""
@@ -52,11 +54,17 @@ class Splits(NamedTuple):
     digest: str  # Of the training tokens, so it outlives moving or re-saving the file.
     validation_about: dict[str, str]  # Its `name`, and the `digest` of its tokens.
 
+    @property
+    def is_chat(self) -> bool:
+        """Whether the data went through the chat template."""
+        return "chats" in (self.train.description, self.validation.description)
+
 
 class _Split(NamedTuple):
     table: pa.Table
     name: str
     digest: str
+    kind: str  # chats, labels (with targets of its own) or text.
 
 
 def load_splits(sources: Sources, tokenizer: Any, tokenize: Tokenize, **settings: Any) -> Splits:
@@ -71,7 +79,7 @@ def load_splits(sources: Sources, tokenizer: Any, tokenize: Tokenize, **settings
     if sources.validation:
         validation = _load(sources.validation, sources.validation_split, "validation", recipe)
     if validation and sources.validation_only:
-        return _as_splits(validation.table[:0], validation.digest, validation)
+        return _as_splits(validation._replace(table=validation.table[:0]), validation)
 
     train = _load(sources.train, sources.train_split, "train", recipe)
     if validation is None:
@@ -80,17 +88,22 @@ def load_splits(sources: Sources, tokenizer: Any, tokenize: Tokenize, **settings
         if sources.train_split != sources.validation_split:
             raise UserError(f"{sources.train} has no splits. Give validation a file of its own.")
     say(f"Data: {len(train.table):,} training and {len(validation.table):,} validation examples")
-    return _as_splits(train.table, f"{len(train.table)} examples, {train.digest}", validation)
+    train = train._replace(digest=f"{len(train.table)} examples, {train.digest}")
+    return _as_splits(train, validation)
 
 
-def _as_splits(train: pa.Table, digest: str, validation: _Split) -> Splits:
-    # Without a fingerprint, a Dataset would hash every token.
+def _as_splits(train: _Split, validation: _Split) -> Splits:
     return Splits(
-        train=Dataset(train, fingerprint="unused"),
-        validation=Dataset(validation.table, fingerprint="unused"),
-        digest=digest,
+        train=_as_dataset(train),
+        validation=_as_dataset(validation),
+        digest=train.digest,
         validation_about={"name": validation.name, "digest": validation.digest},
     )
+
+
+def _as_dataset(split: _Split) -> Dataset:
+    info = DatasetInfo(dataset_name=split.name, description=split.kind)
+    return Dataset(split.table, info, fingerprint="unused")  # Without one, it hashes every token.
 
 
 def _load(source: str | None, split: str | None, role: str, recipe: "_Recipe") -> _Split:
@@ -106,7 +119,11 @@ def _load(source: str | None, split: str | None, role: str, recipe: "_Recipe") -
     about = everyone[dist.get_rank() - local_rank()]
     for note in about["notes"]:
         say(note)
-    return _Split(cache.read(about["place"]), _name(source, split), about["digest"][:16])
+    table = cache.read(about["place"])
+    kind = "text"
+    if recipe.sources.instructions and "labels" in table.column_names:
+        kind = "chats" if instructions.THROUGH_TEMPLATE in about["notes"] else "labels"
+    return _Split(table, _name(source, split), about["digest"][:16], kind)
 
 
 def _hold_out(whole: _Split) -> tuple[_Split, _Split]:
@@ -122,7 +139,9 @@ def _hold_out(whole: _Split) -> tuple[_Split, _Split]:
     # The last row of each stretch is held out. These are views, not copies.
     rest = pa.concat_tables([table[start : end - 1] for start, end in stretches])
     held = pa.concat_tables([table[end - 1 : end] for _, end in stretches])
-    validation = _Split(held, f"held out of {whole.name}", f"held out of {whole.digest}")
+    validation = _Split(
+        held, f"held out of {whole.name}", f"held out of {whole.digest}", whole.kind
+    )
     return whole._replace(table=rest), validation
 
 
@@ -148,7 +167,7 @@ class _Recipe:
         place = cache.entry(
             sys.version if files is None else (files, cache.checksums(files)),
             (sources.columns, sources.own_columns, sources.summary_list, sources.encoding),
-            (sources.max_length, sources.instructions),
+            (sources.max_length, sources.instructions, self._date_if_printed()),
             self.settings,
             cache.describe_tokenizer(self.tokenizer),
             self.tokenize.__qualname__,
@@ -161,6 +180,11 @@ class _Recipe:
             about = cache.store(place, self._checked_tables(name, files, notes), notes)
         return about | {"place": place}
 
+    def _date_if_printed(self) -> date | None:
+        if "strftime_now" in str(getattr(self.tokenizer, "chat_template", "")):
+            return self.sources.template_date or date.today()
+        return None
+
     @property
     def _vocabulary(self) -> int:
         return getattr(self.tokenizer, "model_vocab_size", len(self.tokenizer))
@@ -168,20 +192,21 @@ class _Recipe:
     def _checked_tables(
         self, name: str, files: list[Path] | None, notes: list[str]
     ) -> Iterator[pa.Table]:
-        count = truncated = 0
+        count = 0
+        truncated = None  # Unless `tokenize` says which rows it has cut.
         with progress(desc="Tokenizing", unit=" examples", delay=2) as bar:
             for table in self._tables(name, files, notes.append):
                 if len(self.tokenizer) > self._vocabulary:
                     self._require_known_tokens(table, name)
                 if "truncated" in table.column_names:
-                    truncated += sum(map(bool, table["truncated"].to_pylist()))
+                    truncated = (truncated or 0) + sum(map(bool, table["truncated"].to_pylist()))
                     table = table.drop_columns("truncated")
                 count += len(table)
                 bar.update(len(table))
                 yield table
         if not count:
             raise UserError(" ".join([f"{name} is empty of examples.", *notes, "Pass other data."]))
-        if truncated:
+        if truncated is not None:
             share = f"{truncated / count:.1%}"
             notes.append(f"{name}: truncated {truncated:,} of {count:,} examples ({share}).")
 
@@ -194,7 +219,8 @@ class _Recipe:
                 labels = self.sources.instructions
                 yield from ready.tables(items, self._vocabulary, limit, labels=labels, note=note)
             elif kind == "instructions":
-                yield from _in_tables(instructions.rows(items, self.tokenizer, limit, note))
+                today = self.sources.template_date
+                yield from _in_tables(instructions.rows(items, self.tokenizer, limit, note, today))
             else:
                 yield from _in_tables(self.tokenize(items, self.tokenizer, **self.settings))
 
@@ -211,7 +237,7 @@ class _Recipe:
         if sources.max_length and not summarizes:
             others.append(["input_ids"])
         if sources.instructions:
-            others += [["messages"], ["prompt", "completion"]]
+            others += _chats.FORMS
         return records.read_documents(
             files,
             sources.columns,

@@ -2,7 +2,7 @@
 
 from .architectures import find_blocks
 from .compiling import compile_blocks
-from .generation import continue_text
+from .generation import answer_question, continue_text, stop_at_end_of_turn
 from .head import log_probabilities, summed_cross_entropy, target_logits
 from .kernels import no_padding
 from .opening import open_model

@@ -9,6 +9,7 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import fsdp1
+from ..data._templates import Template
 from ..data.batching import Batch, collate
 from ..data.encoding import encode, frame
 from ..gradients import evaluating
@@ -51,16 +52,38 @@ def generate(
 
 
 def continue_text(model: Any, tokenizer: Any, text: str, device: torch.device) -> str:
-    """`text` and up to 64 greedy tokens more. A text too long for the model loses its start."""
-    room = positions(model.config) or 2**16
-    new_tokens = min(64, room // 2)
+    """`text` and up to 64 greedy tokens more."""
     opening, _ = frame(tokenizer)
-    prompt = opening + encode(tokenizer, [text])[0]
-    prompt = prompt[-(room - new_tokens) :]
-    example = {"input_ids": prompt, "labels": prompt}
-    batch = collate([example], rows=[0], device=device, limit=len(prompt))
-    (output,) = generate(model, [batch], max_new_tokens=new_tokens)
+    prompt, output = _continue(model, opening + encode(tokenizer, [text])[0], device, most=64)
     # Decoded alone, the new tokens could lose the space before them.
     before = tokenizer.decode(prompt, skip_special_tokens=True)
     after = tokenizer.decode(output, skip_special_tokens=True)
     return text + after[len(before) :]
+
+
+def answer_question(model: Any, tokenizer: Any, question: str, device: torch.device) -> str:
+    """`question` in the chat template, and up to 256 greedy tokens more, special ones included."""
+    prompt = Template(tokenizer).render([{"role": "user", "content": question}], to_answer=True)
+    _, output = _continue(model, encode(tokenizer, [prompt])[0], device, most=256)
+    return tokenizer.decode(output)
+
+
+def stop_at_end_of_turn(model: Any, tokenizer: Any) -> None:
+    """Have generation, here and from the export, stop where the chat template ends an answer."""
+    if getattr(tokenizer, "chat_template", None):
+        stops = Template(tokenizer).stop_ids
+        if stops != tokenizer.model_stop_ids:
+            model.generation_config.eos_token_id = stops
+
+
+def _continue(
+    model: Any, prompt: list[int], device: torch.device, most: int
+) -> tuple[list[int], list[int]]:
+    """The prompt, which loses its start if it is too long for the model, and the whole output."""
+    room = positions(model.config) or 2**16
+    new_tokens = min(most, room // 2)
+    prompt = prompt[-(room - new_tokens) :]
+    example = {"input_ids": prompt, "labels": prompt}
+    batch = collate([example], rows=[0], device=device, limit=len(prompt))
+    (output,) = generate(model, [batch], max_new_tokens=new_tokens)
+    return prompt, output

@@ -28,9 +28,13 @@ def open_tokenizer(name: str, vocab_size: int) -> Any:
     return load_in_turns(name, load, failure=f"cannot load the tokenizer of {name}: {{}}. {advice}")
 
 
-def tokenizer_for(model: Any, name: str) -> Any:
+def tokenizer_for(model: Any, name: str, chat_template: str | None = None) -> Any:
+    """`chat_template` is the text of one, to take the place of the tokenizer's own."""
     config = model.config.get_text_config()
     tokenizer = open_tokenizer(name, config.vocab_size)
+    tokenizer.model_stop_ids = _end_ids(getattr(model, "generation_config", config), tokenizer)
+    if chat_template:
+        tokenizer.chat_template = chat_template
 
     def require(token: str, stand_in: str | None) -> None:
         if getattr(tokenizer, token):
@@ -48,17 +52,17 @@ def tokenizer_for(model: Any, name: str) -> Any:
         require("sep_token", stand_in=tokenizer.eos_token)
         require("mask_token", stand_in=None)
     else:
-        require("eos_token", stand_in=tokenizer.sep_token or _end_token_of(config, tokenizer))
+        in_config = tokenizer.convert_ids_to_tokens(_end_ids(config, tokenizer))
+        require("eos_token", stand_in=tokenizer.sep_token or next(iter(in_config), None))
     return tokenizer
 
 
-def _end_token_of(config: Any, tokenizer: Any) -> str | None:
-    end = getattr(config, "eos_token_id", None)
-    if isinstance(end, list):
-        end = end[0]
-    if end is None or end >= len(tokenizer):
-        return None
-    return tokenizer.convert_ids_to_tokens(end)
+def _end_ids(config: Any, tokenizer: Any) -> list[int]:
+    """The end tokens that a config names, and that the tokenizer has."""
+    ends = getattr(config, "eos_token_id", None)
+    if not isinstance(ends, list):
+        ends = [ends]
+    return [end for end in ends if end is not None and 0 <= end < len(tokenizer)]
 
 
 def decoder_start(model: Any, tokenizer: Any) -> int:

@@ -1,7 +1,9 @@
 """The flags that the scripts share, as a typed record."""
 
 import argparse
-from dataclasses import dataclass
+import json
+from dataclasses import KW_ONLY, dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +27,21 @@ def _encoding(name: str) -> str:
     except LookupError:
         raise argparse.ArgumentTypeError(f"Python knows no encoding {name!r}") from None
     return name
+
+
+def _chat_template(value: str) -> str:
+    """The text of a Jinja file, or of a tokenizer_config.json's template. A record has the text."""
+    if "{{" in value or "{%" in value:
+        return value
+    try:
+        text = Path(value).expanduser().read_text("utf-8-sig")
+        if value.endswith(".json"):
+            text = json.loads(text)["chat_template"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read a template from {value}: {error}") from None
+    if not isinstance(text, str) or ("{{" not in text and "{%" not in text):
+        raise argparse.ArgumentTypeError(f"{value} does not hold one Jinja template")
+    return text
 
 
 def count_or_all(text: str) -> int:
@@ -139,6 +156,10 @@ class Flags:
     ranks: int = 1
     origin: Origin = Origin(command=[], flags={}, automatic=[], changed={}, continues=False)
 
+    _: KW_ONLY  # New flags go below, so that those above keep their positions.
+    show_examples: int = flag(0, "print N examples, with their targets marked", type=_count,
+        metavar="N", section="model and data")
+
     @property
     def sources(self) -> Sources:
         return Sources(
@@ -185,10 +206,15 @@ class SummaryFlags(Flags):
 
 @dataclass(frozen=True)
 class CausalFlags(Flags):
-    sample: str | None = flag(None, "print a continuation of this at the end", metavar="TEXT",
-        section="generation")
+    sample: str | None = flag(None, "answer or continue this at the end", metavar="TEXT",
+        section="chats and generation")
+    _: KW_ONLY
+    chat_template: str | None = flag(None, "take this in place of the tokenizer's own",
+        type=_chat_template, metavar="FILE")
+    template_date: date = flag(None, "the date that a chat template prints (the run's first day)",
+        type=date.fromisoformat, metavar="YYYY-MM-DD")
 
     @property
     def sources(self) -> Sources:
-        return super().sources._replace(instructions=True)
+        return super().sources._replace(instructions=True, template_date=self.template_date)
 # fmt: on

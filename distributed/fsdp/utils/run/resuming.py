@@ -17,7 +17,9 @@ from ..ranks import gather, say, together
 from .flags import Flags
 from .folder import locked
 from .manifest import Manifest, find_damage, read_manifest
+from .record import recorded_flags
 
+_TOKENS = "--train-data (as tokenized)"
 # Config entries that say where a model came from or how it was used, and not what it computes.
 _PROVENANCE = {
     "_name_or_path",
@@ -153,8 +155,11 @@ def _damage(folder: Path) -> str | None:
 def identify(model: Any, splits: Splits, max_length: int, seed: int, batch_size: int) -> Manifest:
     """What decides a run. Call this before sharding, while the model has its first weights."""
     decisive = describe_run(model, splits.digest, max_length, seed, batch_size)
-    # A resume may change the validation data.
-    return decisive | {"LoRA": describe_lora(model), "validation": splits.validation_about}
+    return decisive | {
+        "LoRA": describe_lora(model),
+        "train": {"name": splits.train.info.dataset_name, "kind": splits.train.description},
+        "validation": splits.validation_about,
+    }
 
 
 def describe_run(
@@ -168,7 +173,7 @@ def describe_run(
     return {
         "--model (its starting weights)": sample,
         "--max-length": max_length,
-        "--train-data (as tokenized)": data_digest,
+        _TOKENS: data_digest,
         "--seed": seed,
         "--global-batch-size": batch_size,
     }
@@ -199,14 +204,34 @@ def require_same_run(folder: Path, run: Manifest, config: Any) -> None:
     for name, value in _what_it_computes(config).items():
         if saved_config.get(name) != value:
             differences.append(f"--model ({name}) was {saved_config.get(name)}, and is {value}")
+    may_differ = ["train", "validation"]  # A resume may move the one, and change the other.
+    retokenized = _is_tokenized_anew(folder, saved_run, run)
+    if retokenized:
+        may_differ.append(_TOKENS)
     for name, value in run.items():
-        if name != "validation" and saved_run.get(name) != value:
+        if name not in may_differ and saved_run.get(name) != value:
             differences.append(f"{name} was {saved_run.get(name)}, and is {value}")
     if differences:
         raise UserError(
             f"{folder} is from another run: {'; '.join(differences[:6])}. Use its settings, "
             "or start a new run from its export."
         )
+    if retokenized:
+        say(
+            f"warning: an earlier release wrote {folder}, and made other tokens or targets of the "
+            "training data. The run goes on with the corrected targets, so its loss may jump. "
+            "That it is the same data cannot be checked."
+        )
+
+
+def _is_tokenized_anew(folder: Path, saved_run: Manifest, run: Manifest) -> bool:
+    """Whether a change of the tokens may come from a correction here, and not from other data."""
+    if "train" in saved_run or "train" not in run or saved_run[_TOKENS] == run[_TOKENS]:
+        return False  # Only the earlier releases wrote no `train`.
+    if run["train"]["kind"] != "text":
+        return True
+    recorded = recorded_flags(folder.parent.parent).get("train_data")
+    return recorded is not None and run["train"]["name"].startswith(recorded)
 
 
 def _what_it_computes(config: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import os
 import secrets
 import time
 from argparse import Namespace
+from datetime import date
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,8 +28,16 @@ from .resuming import resumed_batch_size, run_folder
 _Flags = TypeVar("_Flags", bound=Flags)
 _Values = dict[str, Any]
 # A resume takes every flag from the run's record, with these exceptions.
-_THIS_TIME_ONLY = "output_dir", "resume", "eval_only", "dry_run", "gpu_memory", "profile"
-_SETTLED_ONCE = "max_length", "max_target_length", "prefix", "global_batch_size"
+_THIS_TIME_ONLY = (
+    "output_dir",
+    "resume",
+    "eval_only",
+    "dry_run",
+    "gpu_memory",
+    "profile",
+    "show_examples",
+)
+_SETTLED_ONCE = "max_length", "max_target_length", "prefix", "global_batch_size", "template_date"
 _FOLLOW_THE_HARDWARE = "device", "precision", "shard_size", "test_batch_size"
 
 
@@ -52,11 +61,13 @@ def settle_flags_on_all_ranks(command: Command[_Flags]) -> _Flags:
     settle_for_model(args)
     warn_of_idle_offload(args)
     args.grad_norm_type = float(args.grad_norm_type)
+    if "template_date" in args and args.template_date is None:
+        args.template_date = gather(date.today())[0]
 
     continues = resumed is not None and resumed.resolve() == args.output_dir.resolve()
     origin = _origin(command, asked, args, recorded, continues=continues)
     for name, (was, now) in origin.changed.items():
-        say(f"Changed: --{name.replace('_', '-')} was {was}, and is {now}")
+        say(f"Changed: --{name.replace('_', '-')} was {_brief(was)}, and is {_brief(now)}")
     for name, value in vars(args).items():
         if isinstance(value, list):
             setattr(args, name, tuple(value))
@@ -193,6 +204,12 @@ def _origin(
     flags["shard_size"] = args.shard_size
     flags["test_batch_size"] = args.test_batch_size
     return Origin(command.words, flags, automatic=automatic, changed=changed, continues=continues)
+
+
+def _brief(value: Any) -> str:
+    """A chat template would fill the screen."""
+    text = " ".join(str(value).split())
+    return text if len(text) <= 200 else f"{text[:200]}..."
 
 
 def _as_json(value: Any) -> Any:
