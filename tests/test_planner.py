@@ -1,7 +1,9 @@
 """--dry-run's peak memory, --gpu-memory's advice, and the message when memory runs out."""
 
 import json
+import math
 import re
+import shlex
 from functools import cache
 
 import pytest
@@ -9,7 +11,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from harness import ROOT, before, before_each_step, on_ranks, patch
+from harness import ROOT, attempt_on_ranks, before, before_each_step, on_ranks, patch, run_script
 from utils.planner import advice
 
 
@@ -22,7 +24,7 @@ def _planned_peak(scratch, number):
     return measuring.planned_peak(str(scratch), script, planned_memory._CONFIGS[script], *rest)
 
 
-@pytest.mark.parametrize(("ranks", "number"), [(1, 2), (2, 3), (2, 6), (3, 14)])
+@pytest.mark.parametrize(("ranks", "number"), [(1, 2), (2, 3), (2, 6), (3, 14), (2, 18)])
 def test_the_plan_is_within_a_tenth_of_the_measured_peak(tmp_path, ranks, number):
     result = on_ranks(ranks, _planned_peak, tmp_path, number)[0]
     assert result["planned"] == pytest.approx(result["peak"], rel=0.1)
@@ -44,9 +46,7 @@ def _plan(lab, flags, ranks=8):
 
 
 def _peak(*arguments):
-    return float(
-        re.fullmatch(r"Peak per rank: (\d+\.\d\d) GiB", _plan(*arguments).splitlines()[-1])[1]
-    )
+    return _last_peak(_plan(*arguments))
 
 
 def test_the_parts_add_up_for_a_gpu_that_is_not_here(lab):
@@ -84,28 +84,67 @@ def test_the_peak_follows_each_flag(lab, less, more):
 
 
 def _advised(text):
-    return re.findall(r"^  (--.*)", text, re.MULTILINE)
+    """The command's ranks and flags."""
+    launcher, _, flags = re.search(
+        r"^  (torchrun .*?) (\S+) (--model.*)", text, re.MULTILINE
+    ).groups()
+    sizes = re.findall(r"--(?:nnodes|nproc_per_node)=(\d+)", launcher)
+    return math.prod(map(int, sizes)), flags
+
+
+def _last_peak(text):
+    return float(re.fullmatch(r"Peak per rank: (\d+\.\d\d) GiB", text.splitlines()[-1])[1])
 
 
 @pytest.mark.parametrize(("gib", "words"), [(80, "--sharding none"), (8, "--sharding full")])
 def test_the_advice_fits_and_one_more_row_would_not(lab, gib, words):
     text = _plan(lab, f"--batch-size 32 --gpu-memory {gib}")
-    (flags,) = _advised(text)
-    assert ("It fits" in text) == (gib == 80)
+    ranks, flags = _advised(text)
+    assert ("It fits" in text) == (gib == 80) and ranks == 8
     assert words in flags and "--global-batch-size 256" in flags
-    assert _peak(lab, flags) <= 0.85 * gib
+    assert _last_peak(text) == _peak(lab, flags) <= 0.85 * gib
     rows = int(re.search(r"--batch-size (\d+)", flags)[1])
     assert rows == 32 or _peak(lab, f"{flags} --batch-size {rows + 1}") > 0.85 * gib
 
 
-def test_where_nothing_fits_the_least_ranks_are_named(lab):
+def test_where_nothing_fits_offload_or_more_ranks_are_advised(lab):
     text = _plan(lab, "--gpu-memory 2.5", 2)
-    least = int(re.search(r"The least that would is (\d+) ranks", text)[1])
-    more, offloaded = _advised(text)
-    assert _peak(lab, more, least) <= 0.85 * 2.5 < _peak(lab, more, least - 1)
-    assert "--cpu-offload" in offloaded and _peak(lab, offloaded, 2) <= 0.85 * 2.5
+    ranks, flags = _advised(text)
+    assert ranks == 2 and "--cpu-offload" in flags and "ranks would do without it" in text
+    assert _last_peak(text) == _peak(lab, flags, 2) <= 0.85 * 2.5
+    text = _plan(lab, "--gpu-memory 2.5 --device cpu --global-batch-size 2 --max-length 64", 2)
+    ranks, flags = _advised(text)
+    assert ranks > 2 and f"--global-batch-size {ranks} " in flags
+    assert _last_peak(text) == _peak(lab, flags, ranks) <= 0.85 * 2.5
     assert "More would not help" in _plan(lab, "--gpu-memory 0.1", 2)
     lab.attempt("t5", "--gpu-memory 80").refused("needs --dry-run")
+
+
+@pytest.mark.parametrize(
+    ("gib", "flags"),
+    [
+        (1, "--fsdp-version 1 --lora-rank 2 --sharding hybrid --shard-size 2"),
+        (0.001, "--batch-size 9 --max-length 64"),
+    ],
+)
+def test_an_advised_command_runs(lab, gib, flags):
+    plan = lab.run("gpt2", f"{flags} --max-steps 1 --dry-run 2 --gpu-memory {gib}", ranks=1)
+    ranks, advised = _advised(plan.output)
+    assert "--dry-run" not in advised and ranks == 2
+    attempt_on_ranks(ranks, run_script, "gpt2", shlex.split(advised)).ok()
+    assert (plan.out / "model").exists()
+
+
+def test_the_disk_and_an_8b_llama_with_lora_on_24_gib(lab):
+    sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
+    transformers.LlamaConfig(**sizes, dtype="bfloat16").save_pretrained(folder := lab.new_path())
+    flags = f"--model {folder} --device cuda --precision bf16 --lora-rank 16 --max-length 2048"
+    flags += " --batch-size 1 --activation-checkpointing --dry-run 1 --export-dtype bf16"
+    text = lab.run("gpt2", flags, ranks=1).output
+    assert _last_peak(text) <= 0.85 * 24
+    # 41,943,040 adapter values of 12 bytes, and 8,072,204,288 values of 2.
+    assert "Disk: 0.47 GiB for each checkpoint, and 15.04 GiB for the export" in text
+    assert "Host memory: 3.91 GiB a rank" in text  # Twice the embeddings, in fp32.
 
 
 def test_a_separate_head_is_counted(lab):
@@ -128,7 +167,7 @@ def test_running_out_of_memory_ends_with_one_message_of_advice(lab):
     flags = "--max-steps 3 --batch-size 6 --device cpu"
     run = lab.attempt("gpt2", flags, ranks=3, probe=_run_out, fresh=True)
     run.refused("ran out of GPU memory", "--global-batch-size 18")
-    assert int(re.search(r"  --batch-size (\d+)", run.output)[1]) < 6
+    assert int(re.search(r" --batch-size (\d+)", run.output)[1]) < 6
 
 
 def _traces(_):

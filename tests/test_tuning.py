@@ -33,6 +33,7 @@ def _sweep(script, family, flags):
     [
         ("gpt2", "llama", "--activation-checkpointing"),
         *[("gpt2", x, "") for x in ["qwen3", "bloom", "gpt_oss", "gemma2", "granite", "mixtral"]],
+        *[("gpt2", x, "--lora-rank 2") for x in ["falcon", "gemma3"]],
         ("gpt2", "ergo", ""),  # An RMS norm without a weight.
         *[("bert", x, "") for x in ["roberta", "distilbert", "modernbert", "albert"]],
         *[("t5", x, "") for x in ["mt5", "bart", "mbart"]],

@@ -211,11 +211,11 @@ def planned_peak(
     """The planner's figure, against the peak of the second step."""
     device, folder = _device(), _folder(scratch, family, settings, shape, dropout)
     if "--lora-rank" in flags:
-        _AUTO[family].from_config(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(
-            folder
-        )
+        config = transformers.AutoConfig.from_pretrained(folder)
+        _AUTO[family].from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         gather(None)
-    flags += " --from-scratch" * ("--lora-rank" not in flags)
+    else:
+        flags += " --from-scratch"
     with patch.object(advice, "peak", wraps=advice.peak) as calls:
         _train(family, folder, shape, f"{flags} --dry-run")
     planned = advice.peak(*calls.call_args.args).total()

@@ -35,6 +35,7 @@ SETTINGS: list[tuple[int, str, list[int], str, float]] = [
     (4, "gpt2", [1, 32, 0], "--activation-checkpointing", 0.1),
     (4, "bert", [2, 64, 0], "--sharding hybrid --shard-size 2", 0.1),
     (4, "t5", [1, 64, 16], "--wrap size --min-params 200000 --global-batch-size 8", 0.1),
+    (2, "gpt2", [1, 32, 0], "--lora-rank 8 --precision bf16", 0.1),
 ]
 
 

@@ -16,10 +16,12 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers.models.auto import modeling_auto
 
 from cases import run_cases
+from export_checkpoint import export_checkpoint
 from launcher import SCRIPTS
 from make_tiny_model import make_tiny_model
 from utils.data import IGNORE, Batch
@@ -131,7 +133,8 @@ def _stock_inputs(script: str, batch: Batch, padding: int) -> dict[str, torch.Te
 
 def _difference(script: str, folder: Path, batches: list[Batch], gradients: Any) -> str | None:
     auto = _KINDS[script][0]
-    model, loss = auto.from_pretrained(folder, dtype=torch.float32).train(), 0.0
+    model = auto.from_pretrained(folder, dtype=torch.float32).train()
+    loss = 0.0
     padding = max(0, getattr(model.config.get_text_config(), "pad_token_id", 0) or 0)
     targets = sum(len(batch.targets) for batch in batches)
     assert any(batch.attention_mask is not None for batch in batches), "no batch is padded"
@@ -162,13 +165,52 @@ def _difference(script: str, folder: Path, batches: list[Batch], gradients: Any)
         return "the export's logits"
     if script == "gpt2" and (first - other)[:, :-1].abs().max() > 2e-6 * first.abs().max():
         return "it sees later tokens"
+    return _export_s_difference(auto, folder)
+
+
+def _shapes(folder: Path) -> dict[str, torch.Size]:
+    files = map(load_file, folder.glob("model*.safetensors"))
+    return {name: tensor.shape for file in files for name, tensor in file.items()}
+
+
+def _export_s_difference(auto: Any, folder: Path) -> str | None:
+    """The run's export and export_checkpoint's, against what save_pretrained writes."""
+    auto.from_pretrained(folder).save_pretrained(folder / "stock")
+    export_checkpoint(next(folder.glob("out/checkpoints/step-*")), folder / "later")
+    for export in (folder / "out/model", folder / "later"):
+        if odd := _shapes(export).items() ^ _shapes(folder / "stock").items():
+            return f"{export.name}/ and save_pretrained differ in {min(odd)}"
+        _, report = auto.from_pretrained(export, output_loading_info=True)
+        if report["missing_keys"] or report["unexpected_keys"]:
+            return f"{export.name}/ loads with keys missing or left over"
     return None
+
+
+def _lora_s_difference(script: str, folder: Path) -> str | None:
+    """Every adapter has had a gradient, and peft's result with them is the merged export's."""
+    import peft
+
+    auto = _KINDS[script][0]
+    checkpoint = load_file(next(folder.glob("out/checkpoints/step-*/state.safetensors")))
+    for name in checkpoint:
+        if name.startswith("model.") and f"optimizer{name[5:]}.step" not in checkpoint:
+            return f"{name} is dead"
+    base = auto.from_pretrained(folder, dtype=torch.float32)
+    adapted = peft.PeftModel.from_pretrained(base, folder / "out/adapter")
+    merged = auto.from_pretrained(folder / "out/model")
+    ids = torch.arange(5, 13)[None]
+    inputs = {"input_ids": ids, "attention_mask": ids.sign(), "labels": ids, "use_cache": False}
+    wanted = adapted.eval()(**inputs).logits
+    if (merged(**inputs).logits - wanted).abs().max() > 1e-3 * wanted.abs().max():
+        return "the merged export's logits"
+    return _export_s_difference(auto, folder)
 
 
 def check(script: str, family: str, flags: str = "") -> list[str]:
     """On each rank. Returns the verdict, and why."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder, first = Path(gather(scratch)[0]), dist.get_rank() == 0
+        folder = Path(gather(scratch)[0])
+        first = dist.get_rank() == 0
         if reason := gather(first and _build(script, family, folder))[0]:
             return ["not built", reason]
         main = importlib.import_module(SCRIPTS[script].removesuffix(".py"))
@@ -177,7 +219,8 @@ def check(script: str, family: str, flags: str = "") -> list[str]:
         flags = (
             f"--model {folder} {data} --output-dir {folder}/out --device cpu --timeout 60 {flags}"
         )
-        flags += " --max-steps 1 --batch-size 64 --lr 0 --max-grad-norm 0 --checkpoint-format full"
+        flags += " --max-steps 1 --batch-size 64 --max-grad-norm 0 --checkpoint-format full"
+        flags += " --lr 0.01" if "--lora-rank" in flags else " --lr 0"
         if script == "t5":
             flags += " --max-target-length 12 --rouge-examples 1"
 
@@ -194,7 +237,12 @@ def check(script: str, family: str, flags: str = "") -> list[str]:
             except UserError as error:
                 return ["refused", str(error).replace(str(folder), "it")]
         batches = gather(calls.call_args_list[0].args[1])
-        reason = gather(first and _difference(script, folder, batches, gradients))[0]
+        reason = None
+        if first and "--lora-rank" in flags:
+            reason = _lora_s_difference(script, folder)
+        elif first:
+            reason = _difference(script, folder, batches, gradients)
+        reason = gather(reason)[0]
         return ["differs", reason] if reason else ["equal", _planning(main, flags)]
 
 
@@ -211,12 +259,14 @@ def _planning(main: Any, flags: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="model types, such as llama (all)")
-    only = parser.parse_args().only
+    parser.add_argument("--lora", action="store_true", help="check LoRA's adapters and exports")
+    args = parser.parse_args()
+    flags = "--lora-rank 2" if args.lora else ""
     cases = {
-        f"{script} {family}": ("sweep:check", [script, family])
+        f"{script} {family}": ("sweep:check", [script, family, flags])
         for script, (_, families) in _KINDS.items()
         for family in families
-        if family in only or not only
+        if family in args.only or not args.only
     }
     results = run_cases(cases, ranks=2, limit=4 * 3600)
     verdicts = {name: results.get(name, ["differs", "it crashed"]) for name in cases}

@@ -54,7 +54,7 @@ def summed_loss(model: nn.Module, batch: Batch) -> Loss:
 
 def shard(model: nn.Module, units: list[nn.Module], args: run.Flags) -> nn.Module:
     """Shard each unit, and then the root, which takes the rest and so keeps tied weights tied."""
-    materialize = materializer(model, seed=args.seed)
+    materialize = materializer(model, seed=args.seed, frozen_dtype=args.precision.compute)
     mesh = make_mesh(args.device, shard_size=args.shard_size)
     mixed_precision = MixedPrecisionPolicy(
         param_dtype=args.precision.compute, reduce_dtype=args.precision.reduce

@@ -35,14 +35,32 @@ def _is_plain_lora(layer: Any) -> bool:
 
 def merged(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """`weights` as the model would have them without peft, with each adapter's update added."""
-    weights = dict(weights)
-    for name, layer in lora_layers(model).items():
-        (adapter,) = layer.scaling
-        down = weights.pop(f"{name}.lora_A.{adapter}.weight")
-        up = weights.pop(f"{name}.lora_B.{adapter}.weight")
-        update = layer.scaling[adapter] * up @ down
-        weights[f"{name}.base_layer.weight"] += update.T if layer.fan_in_fan_out else update
-    return {
-        name.removeprefix("base_model.model.").replace(".base_layer.", "."): tensor
-        for name, tensor in weights.items()
-    }
+    layers = lora_layers(model)
+    names = [name for name in weights if ".lora_" not in name]
+    return {plain_name(name): merged_weight(layers, name, weights) for name in names}
+
+
+def plain_name(name: str) -> str:
+    """A weight's name as it was before peft."""
+    return name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+
+
+def parts_of(layers: dict[str, Any], name: str) -> list[str]:
+    """`name` and, if that weight is adapted, the names of its adapter's two matrices."""
+    layer = name.removesuffix(".base_layer.weight")
+    if layer not in layers:
+        return [name]
+    (adapter,) = layers[layer].scaling
+    return [name, f"{layer}.lora_A.{adapter}.weight", f"{layer}.lora_B.{adapter}.weight"]
+
+
+def merged_weight(layers: dict[str, Any], name: str, weights: dict[str, Tensor]) -> Tensor:
+    """An adapted weight comes in fp32. `weights` must have its `parts_of`."""
+    parts = [weights[part] for part in parts_of(layers, name)]
+    if len(parts) == 1:
+        return parts[0]
+    base, down, up = parts
+    layer = layers[name.removesuffix(".base_layer.weight")]
+    (scale,) = layer.scaling.values()
+    update = scale * up.float() @ down.float()
+    return base + (update.T if layer.fan_in_fan_out else update)

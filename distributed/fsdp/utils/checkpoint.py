@@ -3,7 +3,7 @@
 Both forms hold the same flat table of tensors: `model.NAME`, `optimizer.NAME.SLOT`, `extra.NAME`,
 `step` and `scaler`. Names have no wrapper prefix, and a tied weight is stored once. Settings such
 as the learning rate are stored only with a scheduler that changes them. Every rank makes every
-call, except `read_weights`.
+call, except those that read weights in one process.
 """
 
 import io
@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -99,8 +99,11 @@ def load_full(state: TrainState, folder: Path | str) -> None:
 def export_model(
     model: nn.Module, tokenizer: Any, folder: Path | str, group: dist.ProcessGroup | None = None
 ) -> None:
-    """Write `model.safetensors`; for a Hugging Face model, a folder for `from_pretrained`."""
-    weights = gather_on_rank_0(_without_aliases(model, get_model_state_dict(model)))
+    """Write `model.safetensors`; for a Hugging Face model, a folder for `from_pretrained`.
+
+    Rank 0 holds the whole model for this, and the names are those of its `state_dict`.
+    """
+    weights = gather_on_rank_0(without_aliases(model, get_model_state_dict(model)))
     with raise_together(_cannot_write(folder), catch=_DISK_ERRORS, group=group):
         if dist.get_rank() == 0:
             if hasattr(model, "peft_config"):
@@ -109,7 +112,7 @@ def export_model(
                 weights = merged(model, weights)
             Path(folder).mkdir(parents=True, exist_ok=True)
             write_model_files(model, tokenizer, folder)
-            save_file(weights, Path(folder, "model.safetensors"), metadata={"format": "pt"})
+            write_tensors(weights, Path(folder, "model.safetensors"))
 
 
 def write_model_files(model: Any, tokenizer: Any, folder: Path | str) -> None:
@@ -131,18 +134,44 @@ def write_model_files(model: Any, tokenizer: Any, folder: Path | str) -> None:
 
 def read_weights(folder: Path | str) -> Tensors:
     """The model's full weights from a checkpoint of either form, in one process."""
-    if Path(folder, _FULL_FILE).exists():
-        with safe_open(Path(folder, _FULL_FILE), "pt") as file:
-            names = file.keys()
-            tensors = {name: file.get_tensor(name) for name in names if name.startswith("model.")}
-    else:
-        tensors = {
-            name: torch.empty(about.size, dtype=about.properties.dtype)
-            for name, about in _sharded_listing(folder).items()
+    stored = StoredWeights(folder)
+    return stored.read(list(stored.blanks))
+
+
+class StoredWeights:
+    """The model's weights in a checkpoint of either form, for one process to read in pieces."""
+
+    def __init__(self, folder: Path | str):
+        self._mapped: Tensors = {}
+        if Path(folder, _FULL_FILE).exists():
+            self._mapped = load_file(Path(folder, _FULL_FILE))
+            forms = {name: (tensor.shape, tensor.dtype) for name, tensor in self._mapped.items()}
+        else:
+            self._reader = _Reader(folder)
+            listing: Any = self._reader.read_metadata().state_dict_metadata
+            forms = {name: (about.size, about.properties.dtype) for name, about in listing.items()}
+        self.blanks = {  # Each weight's shape and type.
+            name.removeprefix("model."): torch.empty(shape, dtype=dtype, device="meta")
+            for name, (shape, dtype) in forms.items()
             if name.startswith("model.")
         }
-        dcp.load(tensors, checkpoint_id=folder, no_dist=True)
-    return {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+
+    def read(self, names: list[str]) -> Tensors:
+        if self._mapped:
+            return {name: self._mapped[f"model.{name}"] for name in names}
+        tensors = {name: torch.empty_like(self.blanks[name], device="cpu") for name in names}
+        prefixed = {f"model.{name}": tensor for name, tensor in tensors.items()}
+        dcp.load(prefixed, storage_reader=self._reader, no_dist=True)
+        return tensors
+
+
+class _Reader(dcp.FileSystemReader):
+    """It reads its listing only once, which for a large model takes seconds."""
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(self, "_listing"):
+            self._listing = super().read_metadata(*args, **kwargs)
+        return self._listing
 
 
 def snapshot(state: TrainState) -> Tensors:
@@ -189,7 +218,15 @@ def write_full(
     with raise_together(_cannot_write(folder), catch=_DISK_ERRORS, group=group):
         if dist.get_rank() == 0:
             Path(folder).mkdir(parents=True, exist_ok=True)
-            save_file(tensors, Path(folder, _FULL_FILE))
+            write_tensors(tensors, Path(folder, _FULL_FILE))
+
+
+def write_tensors(tensors: Tensors, path: Path) -> None:
+    """One safetensors file, with the mode of any new file. Its library would make it private."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(mode)
 
 
 def _cannot_write(folder: Path | str, cause: str = "{}") -> str:
@@ -208,7 +245,7 @@ def _has_stepped(optimizer: Optimizer) -> bool:
 
 
 def _flat_model(state: TrainState, weights: dict[str, Any]) -> Tensors:
-    stored = _without_aliases(state.model, weights)
+    stored = without_aliases(state.model, weights)
     if state.trained_only:
         named = state.model.named_parameters()
         trained = {_plain(name) for name, weight in named if weight.requires_grad}
@@ -287,7 +324,7 @@ def _load(state: TrainState, shapes: dict[str, Any], read: Callable[[Tensors], o
     for name in (f"extra.{extra}" for extra in state.extras):
         if name in shapes:  # A row of bytes may have had another length.
             tensors[name] = torch.empty(shapes[name], dtype=torch.uint8)
-    _require_shapes(tensors, shapes)
+    _require_shapes(tensors, _without_dead_adapters(shapes, tensors))
     read(tensors)
 
     for alias, name in _aliases(state.model).items():
@@ -314,6 +351,17 @@ def _blank_slots(model: nn.Module, optimizer: Optimizer, shapes: dict[str, Any])
     slots: _Slots = blank.get("state", {})
     blank["state"] = {name: slots[name] for name in slots if f"optimizer.{name}" in stored}
     return blank
+
+
+def _without_dead_adapters(shapes: dict[str, Any], wanted: Tensors) -> dict[str, Any]:
+    """A stored LoRA matrix that never had a gradient changes nothing, and need not be here."""
+    trained = {name.rpartition(".")[0] for name in shapes if name.startswith("optimizer.")}
+    kept = {}
+    for name, shape in shapes.items():
+        is_adapter = name.startswith("model.") and ".lora_" in name
+        if not is_adapter or name in wanted or name.replace("model", "optimizer", 1) in trained:
+            kept[name] = shape
+    return kept
 
 
 def _require_shapes(tensors: Tensors, shapes: dict[str, Any]) -> None:
@@ -365,6 +413,7 @@ def _plain(name: str) -> str:
     return name.replace("_fsdp_wrapped_module.", "")  # FSDP1's prefix.
 
 
-def _without_aliases(model: nn.Module, weights: dict[str, Any]) -> Tensors:
+def without_aliases(model: nn.Module, weights: dict[str, Any]) -> Tensors:
+    """A state dict with each tied weight only under its first name."""
     aliases = _aliases(model)
     return {name: tensor for name, tensor in weights.items() if name not in aliases}

@@ -10,6 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import BackwardPrefetch, ShardingStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
+from .errors import UserError
+
 _PREFETCH = {
     "pre": BackwardPrefetch.BACKWARD_PRE,
     "post": BackwardPrefetch.BACKWARD_POST,
@@ -61,6 +63,16 @@ def wrap(
             backward_prefetch=_PREFETCH[backward_prefetch or "pre"],
             limit_all_gathers=limit_all_gathers,
             use_orig_params=True,  # Decay groups, frozen weights and compile all need it.
+        )
+
+    in_units = {weight for unit in units for weight in unit.parameters()}
+    in_root = [weight for weight in model.parameters() if weight not in in_units]
+    frozen_root = in_root and not any(weight.requires_grad for weight in in_root)
+    if frozen_root and mesh.shape[-1] == 1 and types.param_dtype in (None, torch.float32):
+        # It would not put the root's parameters back after a forward pass.
+        raise UserError(
+            "without sharding and in fp32, FSDP1 cannot train a model whose root is frozen, as "
+            "under LoRA. Pass --fsdp-version 2."
         )
 
     names = {module: name for name, module in model.named_modules()}

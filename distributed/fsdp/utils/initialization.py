@@ -12,24 +12,64 @@ from torch import Tensor, nn
 from .errors import UserError
 
 
-def materializer(model: nn.Module, seed: int) -> Callable[[nn.Module], None]:
+def materializer(
+    model: nn.Module, seed: int, frozen_dtype: torch.dtype = torch.float32
+) -> Callable[[nn.Module], None]:
     """A function that gives a unit of `model` real fp32 weights, just before it is sharded.
+
+    A frozen weight is kept in `frozen_dtype` instead, if that loses nothing. FSDP2 allows this,
+    but FSDP1 needs one type in a unit.
 
     Tensors change in place, so tied weights stay tied, and separate ones separate. Values that
     only `__init__` sets, such as a mask's, are lost on the meta device: those are refused.
     """
-    names = {id(tensor): name for name, tensor in _tensors(model).items() if tensor.is_meta}
+    names = {
+        id(tensor): name
+        for name, tensor in _tensors(model).items()
+        if tensor.is_meta and not hasattr(tensor, "read_values")
+    }
     skeleton = copy.deepcopy(model) if names else model
 
     def materialize(unit: nn.Module) -> None:
         for tensor in _tensors(unit).values():
-            if tensor.is_meta:
+            if hasattr(tensor, "read_values"):
+                read = nn.Parameter(values_of(tensor), requires_grad=tensor.requires_grad)
+                torch.utils.swap_tensors(tensor, read)
+            elif tensor.is_meta:
                 torch.utils.swap_tensors(tensor, draw_fresh(skeleton, names[id(tensor)], seed))
             if type(tensor) is nn.Parameter:  # An inner unit's are sharded already.
-                # A file may hold a transposed view, which FSDP refuses.
-                tensor.data = tensor.data.float().contiguous()
+                tensor.data = _as_master_weight(tensor, frozen_dtype)
 
     return materialize
+
+
+def values_of(weight: Tensor) -> Tensor:
+    """A weight on the meta device may have a function `read_values`, which reads it when needed."""
+    return weight.read_values() if hasattr(weight, "read_values") else weight
+
+
+def _as_master_weight(weight: Tensor, frozen_dtype: torch.dtype) -> Tensor:
+    values = weight.data
+    if not weight.requires_grad and frozen_dtype != torch.float32:
+        narrow = _contiguous_in(frozen_dtype, values)
+        if values.dtype == frozen_dtype or _contiguous_in(values.dtype, narrow).equal(values):
+            return narrow
+    return _contiguous_in(torch.float32, values)
+
+
+def _contiguous_in(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    """A file may hold a transposed view, which FSDP refuses."""
+    if tensor.dtype == dtype and tensor.is_contiguous():
+        return tensor
+    if not tensor.is_cpu:
+        return tensor.to(dtype).contiguous()
+    return empty_off_the_heap(tensor.shape, dtype).copy_(tensor)
+
+
+def empty_off_the_heap(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """For a whole weight. Freed on the heap, between shards that stay, it would not be returned."""
+    memory = mmap.mmap(-1, max(1, shape.numel()) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(memory, dtype=dtype)[: shape.numel()].view(shape).detach()
 
 
 def derive_seed(*parts: object) -> int:
@@ -71,9 +111,7 @@ def _draw(skeleton: nn.Module, name: str, seed: int, filling: int) -> Tensor:
     owner = lineage[-1]
     placeholder = getattr(owner, leaf)
 
-    # Memory of its own: freed on the heap, between shards that stay, it would not be returned.
-    memory = mmap.mmap(-1, placeholder.nbytes, flags=mmap.MAP_PRIVATE)
-    tensor = torch.frombuffer(memory, dtype=placeholder.dtype).view(placeholder.shape).detach()
+    tensor = empty_off_the_heap(placeholder.shape, placeholder.dtype)
     tensor.fill_(torch.nan if tensor.is_floating_point() else filling)
     if isinstance(placeholder, nn.Parameter):
         tensor = nn.Parameter(tensor, requires_grad=placeholder.requires_grad)

@@ -19,6 +19,7 @@ _STILL_THERE = {
     "data": ["Data", "Tokenize", "load"],
     "fsdp1": ["shard"],
     "loss": ["summed_cross_entropy"],
+    "models.tuning": ["merge_adapter"],
     "planner": ["describe_memory"],
     "planner.advice": ["describe_memory"],
     "planner.peak": ["unit_weights"],

@@ -17,11 +17,21 @@ def describe_examples(batches: Batches, tokenizer: Any, show: int = 0) -> str:
         return "Targets: there are no training examples."
     sample = np.linspace(0, rows - 1, min(rows, _SAMPLE), dtype=int).tolist()
     tokens = targets = 0
+    untrained = np.array(getattr(tokenizer, "untrained_ids", []))  # From `tokenizer_for`.
+    used: set[int] = set()
     for example in batches.examples(sample):
+        used.update(np.intersect1d(untrained, example["input_ids"]).astype(int).tolist())
         tokens += len(example["input_ids"]) + len(example.get("decoder_input_ids", ()))
         targets += _count_targets(example)
     counted = f"in {len(sample):,} of the {rows:,} examples" if rows > _SAMPLE else "in all"
     lines = [f"Targets: {targets / tokens:.1%} of the tokens ({targets:,} of {tokens:,} {counted})"]
+    if used:
+        names = tokenizer.convert_ids_to_tokens(sorted(used))
+        lines.append(
+            f"warning: the embeddings are frozen, and the data has the added tokens {names}. If "
+            "the model has never seen them, they stay untrained. Then drop --lora-rank or "
+            "--freeze, or start from a model that knows these tokens."
+        )
     for number, example in enumerate(batches.examples(list(range(min(show, rows)))), start=1):
         lines.append(
             f"--- Example {number}: {len(example['input_ids'])} tokens, "

@@ -26,6 +26,10 @@ _REFUSED = {
     **dict.fromkeys(["musicgen", "musicgen_melody", "trocr", "whisper"], "which is not for text"),
     **dict.fromkeys(["reformer", "squeezebert"], "whose layers run in a way that FSDP cannot see"),
 }
+UNQUANTIZE = (
+    "FSDP trains whole ones: pass the model's bf16 release, or make one as docs/your-own-model.md "
+    "shows. Editing config.json does not restore them."
+)
 # Switches that change only what a forward pass returns, and the values that training needs.
 HARMLESS = {"return_dict": True, "output_attentions": False, "output_hidden_states": False}
 
@@ -98,8 +102,11 @@ def _require_kind(config: Any, wanted: str) -> None:
 def _refuse_switches(config: Any, wanted: str) -> None:
     name = config.name_or_path
     text_config = config.get_text_config()
+    if any(getattr(part, "quantization_config", None) for part in (config, text_config)):
+        raise UserError(
+            f"{name} has a quantization_config, so its weights are quantized. {UNQUANTIZE}"
+        )
     must_be_off = {
-        "quantization_config": "FSDP trains whole weights",
         "output_router_logits": "its balancing loss would depend on how ranks share a batch",
         "z_loss_coefficient": "these scripts do not add that loss",
         "sparse_prediction": "these scripts pick the targets themselves",

@@ -13,13 +13,16 @@ from typing import Any
 from zipfile import is_zipfile
 
 import torch
+import torch.distributed as dist
 import transformers
 
 from ..errors import UserError
 from ..initialization import draw_fresh
 from ..ranks import say, together
 from . import architectures
-from ._hub import load_in_turns, local_file
+from ._deferring import load_deferred
+from ._hub import fetch_side_files, load_in_turns, local_file
+from .architectures import UNQUANTIZE
 from .kernels import ATTENTION, fuse_kernels
 from .tuning import Trained, choose_trained
 
@@ -73,6 +76,7 @@ def open_model(
     config = read_config(name)
     config.update(config_changes)
     architectures.check_config(config, auto.__name__)
+    source = copy.deepcopy(config)
     settings = {}
     if config.model_type in architectures.PLAIN:
         settings["attn_implementation"] = ATTENTION
@@ -87,6 +91,12 @@ def open_model(
     if shapes_only and not empty:
         untie_as_in_the_files(model)
     architectures.check_model(model)
+    _say_what_is_left_out(source, model)
+    # For the plan, which counts frozen weights in the type of their file.
+    model.stored_dtype = torch.float32 if empty else source.dtype or _dtype_of(model)
+    with together():
+        if dist.get_rank() == 0 and not shapes_only:
+            fetch_side_files(name)
     _describe_as_exported(model)
     fuse_kernels(model)
     choose_trained(model, trained)
@@ -109,15 +119,18 @@ def _pretrained(
     auto: Any, name: str, config: Any, settings: dict[str, Any], needs_all: bool
 ) -> Any:
     load = partial(
+        load_deferred,
         auto.from_pretrained,
         name,
         config=config,
         dtype="auto",  # The file's own: a cast here would copy the whole model.
         use_kernels=False,  # The hub's would replace ours at each train() and eval().
-        output_loading_info=True,
         **settings,
     )
     model, report = load_in_turns(name, load, failure=_cannot_load(name))
+    for unused in sorted(report["unexpected_keys"]):
+        if re.search(r"scale(s|_inv)?$|_blocks$|\.q(weight|zeros)$", unused):
+            raise UserError(f"{name} holds quantized weights, as {unused} shows. {UNQUANTIZE}")
     missing = sorted(report["missing_keys"])
     if missing and needs_all:
         raise UserError(f"{name} lacks {missing[0]}, which LoRA would not train. Drop --lora-rank.")
@@ -139,8 +152,25 @@ def _widen_buffers(model: Any, auto: Any, config: Any) -> None:
         return
     stored = model.state_dict()
     skeleton = _skeleton(auto, copy.deepcopy(config))
-    for name, buffer in narrow.items():
-        buffer.data = buffer.float() if name in stored else draw_fresh(skeleton, name, seed=0)
+    with torch.random.fork_rng(devices=[]):  # Drawing seeds anew, and adapters are still to draw.
+        for name, buffer in narrow.items():
+            buffer.data = buffer.float() if name in stored else draw_fresh(skeleton, name, seed=0)
+
+
+def _dtype_of(model: Any) -> torch.dtype:
+    return next(model.parameters()).dtype
+
+
+def _say_what_is_left_out(source: Any, model: Any) -> None:
+    """An Auto class may take only the text part of a model that also sees or hears."""
+    parts = [part for part in source.sub_configs if part not in model.config.sub_configs]
+    parts = [part for part in parts if getattr(source, part, None) and part != "text_config"]
+    if parts:
+        say(
+            f"warning: only the text part of {source.name_or_path} is trained and exported, "
+            f"without its {', '.join(parts)}. Load the export, or the base of an adapter, as "
+            f"{type(model).__name__}."
+        )
 
 
 def _describe_as_exported(model: Any) -> None:

@@ -10,10 +10,15 @@ from ..errors import UserError
 from ._hub import load_in_turns
 from .architectures import auto_class_name
 
+_FRAMING = "bos", "eos", "unk", "sep", "pad", "cls", "mask"
+
 
 def open_tokenizer(name: str, vocab_size: int) -> Any:
     def load(**options: Any) -> Any:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+        # Where mistral-common is installed, it would stand in, with no template and no Rust side.
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, mistral_format=False, **options
+        )
         # Without its files, transformers makes up a tokenizer of little but special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ValueError("it has no vocabulary")
@@ -33,6 +38,8 @@ def tokenizer_for(model: Any, name: str, chat_template: str | None = None) -> An
     config = model.config.get_text_config()
     tokenizer = open_tokenizer(name, config.vocab_size)
     tokenizer.model_stop_ids = _end_ids(getattr(model, "generation_config", config), tokenizer)
+    if not any(weight.requires_grad for weight in model.get_input_embeddings().parameters()):
+        tokenizer.untrained_ids = _perhaps_never_seen(tokenizer)
     if chat_template:
         tokenizer.chat_template = chat_template
 
@@ -55,6 +62,17 @@ def tokenizer_for(model: Any, name: str, chat_template: str | None = None) -> An
         in_config = tokenizer.convert_ids_to_tokens(_end_ids(config, tokenizer))
         require("eos_token", stand_in=tokenizer.sep_token or next(iter(in_config), None))
     return tokenizer
+
+
+def _perhaps_never_seen(tokenizer: Any) -> list[int]:
+    """The added tokens that neither frame a text nor stand in the tokenizer's own template."""
+    own_template = str(tokenizer.chat_template)
+    framing = [tokenizer.special_tokens_map.get(f"{role}_token") for role in _FRAMING]
+    return [
+        number
+        for token, number in tokenizer.get_added_vocab().items()
+        if token.strip() and token not in framing and token not in own_template
+    ]
 
 
 def _end_ids(config: Any, tokenizer: Any) -> list[int]:

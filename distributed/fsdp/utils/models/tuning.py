@@ -2,19 +2,26 @@
 
 import hashlib
 import os
+import re
 import warnings
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import transformers
-from safetensors.torch import save_file
+from transformers.pytorch_utils import Conv1D
 
 from .. import adapters
-from ..checkpoint import Tensors
+from ..checkpoint import Tensors, write_tensors
 from ..errors import UserError
+from ..initialization import values_of
+from ..ranks import say
+from ._freezing import freeze
+from ._hub import hub_revision
+from ._meta import modules_called_on_text
+from .architectures import auto_class_name, predicts_tokens
+
+_PEFT_TASKS = {"AutoModelForCausalLM": "CAUSAL_LM", "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM"}
 
 
 class Trained(NamedTuple):
@@ -29,61 +36,102 @@ class Trained(NamedTuple):
 def choose_trained(model: Any, trained: Trained) -> None:
     if trained.lora_rank:
         _add_lora(model, trained.lora_rank, trained.lora_alpha, trained.lora_targets)
-    named = list(model.named_parameters(remove_duplicate=False))
     for pattern in trained.freeze or ():
-        parts = f"*.{pattern.strip('.')}.*"  # Whole parts of a name, so that h.1 is not h.10.
-        matches = [weight for name, weight in named if fnmatchcase(f".{name}.", parts)]
-        if not matches:
-            examples = f"{named[0][0]} and {named[len(named) // 2][0]}"
-            raise UserError(
-                f"--freeze {pattern} matches no weight. They are named like {examples}."
-            )
-        for weight in matches:
-            weight.requires_grad_(False)
-    if not any(weight.requires_grad for _, weight in named):
+        freeze(model, pattern)
+    if not any(weight.requires_grad for weight in model.parameters()):
         raise UserError("--freeze leaves nothing to train. Use a narrower pattern.")
 
 
 def _add_lora(model: Any, rank: int, alpha: float | None, targets: Sequence[str] | None) -> None:
     import peft  # An optional dependency.
 
+    base = model.config.name_or_path
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=alpha or 2 * rank,
         target_modules=_lora_targets(model, targets or ()),
-        base_model_name_or_path=_from_any_folder(model.config.name_or_path),
+        base_model_name_or_path=os.path.abspath(base) if os.path.isdir(base) else base,
+        revision=hub_revision(base),
     )
-    on_meta = next(model.parameters()).is_meta
+    # These tell AutoPeftModel which class to load the base with.
+    if predicts_tokens(model):
+        config.task_type = _PEFT_TASKS.get(auto_class_name(model.config) or "")
+    config.auto_mapping = {
+        "base_model_class": type(model).__name__,
+        "parent_library": "transformers",
+    }
+    inject_adapters(model, config)
+    adapters.lora_layers(model)  # What cannot be merged is refused now, and not after training.
+
+
+def inject_adapters(model: Any, config: Any) -> None:
+    """Add the layers of a peft config to `model` itself."""
+    import peft
+
+    has_values = any(map(_has_values, model.parameters()))
     with warnings.catch_warnings(action="ignore"):  # That it has noticed GPT-2's transposed layers.
         try:
-            peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=on_meta)
+            peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=not has_values)
         except ValueError as error:
             cause = str(error).partition("\n")[0][:200]
             raise UserError(
                 f"peft cannot adapt this model: {cause} Pass other --lora-targets."
             ) from None
-    adapters.lora_layers(model)  # What cannot be merged is refused now, and not after training.
+    for layer in model.modules():
+        # peft moves an adapter to its layer's device, which is meta until the layer is read.
+        if has_values and hasattr(layer, "lora_A") and layer.base_layer.weight.is_meta:
+            layer.lora_A.to_empty(device="cpu")
+            layer.lora_B.to_empty(device="cpu")
+            layer.reset_lora_parameters("default", init_lora_weights=True)
+
+
+def _has_values(weight: torch.Tensor) -> bool:
+    return not weight.is_meta or hasattr(weight, "read_values")
 
 
 def _lora_targets(model: Any, asked: Sequence[str]) -> list[str]:
-    targets = [part for target in asked for part in target.split(",") if part]
+    """Only layers that run on text, since an adapter on any other would never learn."""
     modules = dict(model.named_modules())
-    linear = [name for name, module in modules.items() if _is_linear(module)]
+    try:
+        live = modules_called_on_text(model)
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        say("warning: which layers this model runs is not known, so some adapters may not learn.")
+        live = set(modules)
+    linear = [name for name in modules if name in live and _is_linear(modules[name])]
+    targets = [part for target in asked for part in target.split(",") if part]
     if targets in ([], ["all-linear"]):
         return [name for name in linear if modules[name] is not model.get_output_embeddings()]
+
+    named = []
     for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in modules):
+        matches = [name for name in modules if f".{name}".endswith(f".{target}")]
+        if not live.intersection(matches):
             choices = sorted({name.rpartition(".")[2] for name in linear})
-            raise UserError(f"--lora-targets {target} matches no layer. Choose from {choices}.")
-    return targets
-
-
-def _from_any_folder(name: str) -> str:
-    return os.path.abspath(name) if os.path.isdir(name) else name
+            raise UserError(
+                f"--lora-targets {target} matches no layer that runs. Choose from {choices}."
+            )
+        named += matches
+    return targets if live.issuperset(named) else [name for name in named if name in live]
 
 
 def _is_linear(module: Any) -> bool:
-    return type(module) in (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
+    """A subclass that returns something else, such as an experts' router, is not."""
+    if isinstance(module, torch.nn.Linear):
+        return "Router" not in type(module).__name__ and "Gate" not in type(module).__name__
+    return isinstance(module, Conv1D)
+
+
+def describe_adapted(model: Any) -> str:
+    """The kinds of matrix that LoRA adapts, and those that it leaves."""
+    layers = adapters.lora_layers(model)
+    adapted = dict.fromkeys(name.rpartition(".")[2] for name in layers)
+    left: dict[str, None] = {}
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 and ".lora_" not in name and ".base_layer." not in name:
+            in_layer = re.split(r"\.\d+\.", name.removesuffix(".weight"))
+            left[in_layer[-1]] = None
+    shown = ", ".join(list(left)[:12]) + (", ..." if len(left) > 12 else "")
+    return f"LoRA adapts {len(layers)} layers: {', '.join(adapted)}; it leaves {shown}"
 
 
 def describe_lora(model: Any) -> dict[str, Any] | None:
@@ -91,9 +139,12 @@ def describe_lora(model: Any) -> dict[str, Any] | None:
     if not hasattr(model, "peft_config"):
         return None
     (config,) = model.peft_config.values()
-    frozen = [weight for name, weight in model.named_parameters() if ".lora_" not in name]
-    sample = repr([weight[(-1,) * weight.ndim].item() for weight in frozen])
-    base = hashlib.sha256(sample.encode()).hexdigest()[:16]
+    last_values = [
+        values_of(weight)[(-1,) * weight.ndim].item()
+        for name, weight in model.named_parameters()
+        if ".lora_" not in name
+    ]
+    base = hashlib.sha256(repr(last_values).encode()).hexdigest()[:16]
     return {"rank": config.r, "alpha": config.lora_alpha, "frozen weights": base}
 
 
@@ -104,17 +155,7 @@ def write_adapter_config(model: Any, folder: Path) -> None:
 
 def write_adapter(weights: Tensors, folder: Path) -> None:
     """Under the names that `PeftModel.from_pretrained` looks for."""
-    named = {f"base_model.model.{name.replace('.default.', '.')}": x for name, x in weights.items()}
-    save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
-
-
-def merge_adapter(adapter: Path, architecture: str) -> Tensors:
-    """The weights of the base model that `adapter` names, with it merged in. One process."""
-    import peft
-
-    base = peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path
-    model = getattr(transformers, architecture).from_pretrained(base, dtype=torch.float32)
-    model = peft.PeftModel.from_pretrained(model, adapter).merge_and_unload()
-    every = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    aliases = every - {name for name, _ in model.named_parameters()}
-    return {name: x.contiguous() for name, x in model.state_dict().items() if name not in aliases}
+    named = {
+        f"base_model.model.{name.replace('.default.', '.')}": weights[name] for name in weights
+    }
+    write_tensors(named, folder / "adapter_model.safetensors")

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 # PyTorch's documented way to see each operation, though its module's name is private.
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..models._meta import run_without_values
+
 _META = torch.device("meta")
 _aten = torch.ops.aten
 
@@ -60,8 +62,6 @@ class Ledger(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is _aten._local_scalar_dense.default and args[0].is_meta:
-            return True  # Mostly the question whether a mask is all ones.
         if not _allocates(func):
             return func(*args, **kwargs)
         result = self._run(func, args, kwargs)
@@ -88,7 +88,7 @@ class Ledger(TorchDispatchMode):
         call = func, _forms(args), _forms(list(kwargs.items()))
         if call in self._results:
             return _from_forms(self._results[call])
-        result = _without_values(func, args, kwargs)
+        result = run_without_values(func, args, kwargs)
         parts = result if isinstance(result, tuple | list) else [result]
         if all(part is None or getattr(part, "is_meta", False) for part in parts):
             self._results[call] = _forms(result)
@@ -103,18 +103,6 @@ def tensors_in(result: Any) -> list[Tensor]:
 def _allocates(func: Any) -> bool:
     # Only an operation's schema says whether it writes to its input.
     return not (func.is_view or func._schema.is_mutable or func is _aten._unsafe_view.default)
-
-
-def _without_values(func: Any, args: Any, kwargs: Any) -> Any:
-    """Stand-ins for what the meta device cannot answer."""
-    if func is _aten.nonzero.default and args[0].is_meta:  # Mostly a search for rare tokens.
-        return args[0].new_empty(0, args[0].ndim, dtype=torch.int64)
-    if func is _aten._to_copy.default and args[0].is_meta and kwargs.get("device", _META) != _META:
-        return torch.zeros_like(args[0], device="cpu")
-    if func.name() == "aten::_grouped_mm":  # The experts' product, which it knows only in bf16.
-        left, right, *rest = args
-        return func(left.bfloat16(), right.bfloat16(), *rest, **kwargs).to(left.dtype)
-    return func(*args, **kwargs)
 
 
 def _forms(value: Any) -> Any:

@@ -1,31 +1,17 @@
 """Have a model on the meta device hold what it would hold on a GPU, or on a CPU."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..activation_checkpointing import checkpoint_activations
 from ..models import find_blocks
 from ..run import cpu
-
-
-def meta_copy(
-    model: nn.Module, units: list[nn.Module], dtype: torch.dtype | None = None
-) -> tuple[nn.Module, list[nn.Module]]:
-    """The same model and units without any values, and with weights in `dtype`."""
-    copies: dict[int, Any] = {}
-    for buffer in model.buffers():
-        copies[id(buffer)] = torch.empty(buffer.shape, dtype=buffer.dtype, device="meta")
-    for weight in model.parameters():
-        empty = torch.empty(weight.shape, dtype=dtype or weight.dtype, device="meta")
-        copies[id(weight)] = nn.Parameter(empty, requires_grad=weight.requires_grad)
-    return copy.deepcopy((model, units), memo=copies)
 
 
 def behave_as_on_device(model: Any, *, gpu: bool, recompute: int, offload: bool) -> None:

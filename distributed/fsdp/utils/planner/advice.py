@@ -1,6 +1,5 @@
 """The memory lines of the plan, and the search for flags that fit."""
 
-import bisect
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,15 +12,17 @@ from torch import nn
 
 from ..errors import UserError
 from ..models import find_blocks
+from ..models._meta import meta_copy
 from ..run.flags import Flags
 from ..run.plan import unit_weights
 from ..wrapping import select_units
-from ._stand_ins import meta_copy
+from ._command import command_for
+from ._host import describe_host, in_gib
 from .peak import PARTS, peak
 from .tracing import Stretch, trace
 
 USABLE = 0.85  # The rest is for the CUDA context, NCCL's buffers and fragmentation.
-_MOST_RANKS = 2**13
+_RANK_COUNTS = [2**power for power in range(1, 14)]
 
 
 class Planner:
@@ -52,13 +53,23 @@ class Planner:
             return f"warning: {error}"
         device = "a CPU rank" if args.device.type == "cpu" else "a GPU"
         lines = [f"At its peak, {device} holds:"]
-        lines += [f"  {part:20}{_gib(found[part]):>12}" for part in PARTS]
-        if args.gpu_memory:
-            room = USABLE * args.gpu_memory * 2**30
-            verdict = "It fits" if found.total() <= room else "It does not fit"
-            lines.append(f"{verdict} in {args.gpu_memory:g} GiB, of which {_gib(room)} is usable.")
-            lines.append(recommend(self, args, room))
-        return "\n".join([*lines, f"Peak per rank: {_gib(found.total())}"])
+        lines += [f"  {part:20}{in_gib(found[part]):>12}" for part in PARTS]
+        if not args.gpu_memory:
+            return "\n".join([*lines, self.describe_end(args)])
+        room = USABLE * args.gpu_memory * 2**30
+        verdict = "It fits" if found.total() <= room else "It does not fit"
+        lines.append(
+            f"{verdict}: these flags need {in_gib(found.total())}, and tensors may take "
+            f"{in_gib(room)} of a {args.gpu_memory:g} GiB card. The rest is kept for CUDA and NCCL."
+        )
+        return "\n".join([*lines, recommend(self, args, room)])
+
+    def describe_end(self, setting: Flags, command: str | None = None) -> str:
+        """What a setting takes of the host and the disk; then its `command`, and its peak."""
+        lines = [describe_host(self._own, setting)]
+        if command:
+            lines.append(f"The command:\n  {command}")
+        return "\n".join([*lines, f"Peak per rank: {in_gib(self.peak(setting).total())}"])
 
     @contextmanager
     def advising_if_out_of_memory(self) -> Iterator[None]:
@@ -77,7 +88,7 @@ class Planner:
         if args.device.type == "cuda":
             _, card = torch.cuda.mem_get_info(args.device)
             limit = min(limit, card)
-        return f"These flags need {_gib(planned)}. {recommend(self, args, USABLE * limit)}"
+        return f"These flags need {in_gib(planned)}. {recommend(self, args, USABLE * limit)}"
 
     def peak(self, args: Flags) -> Counter[str]:
         """Of a training step or, if its batches are larger, of an evaluation."""
@@ -114,33 +125,42 @@ class Planner:
         return self._traces[key]
 
 
-def _gib(count: float) -> str:
-    return f"{count / 2**30:.2f} GiB"
-
-
 def recommend(planner: Planner, args: Flags, room: float) -> str:
+    """One command that fits in `room` bytes, and what it needs."""
     if best := _fastest(planner, args, room):
-        need = _gib(planner.peak(best).total())
-        return f"The fastest setting that fits needs {need}:\n  {_flags(best, args)}"
+        reason = f"Below is the fastest setting that fits on {args.ranks} rank(s)."
+        return f"{reason}\n{planner.describe_end(best, command_for(best, asked=args))}"
+
     leanest = _ladder(args)[-1]
-
-    def fits(ranks: int) -> bool:
-        return planner.peak(replace(leanest, ranks=ranks, shard_size=ranks)).total() <= room
-
-    least = bisect.bisect_left(range(_MOST_RANKS + 1), True, lo=args.ranks, key=fits)
-    lines = [f"Nothing fits on {args.ranks} rank(s)."]
-    if least > _MOST_RANKS:
-        lines[0] += " More would not help: lower --max-length, or use larger GPUs."
-    else:
-        more = replace(leanest, ranks=least, shard_size=least)
-        lines[0] += f" The least that would is {least} ranks:\n  {_flags(more, args)}"
     offloaded = replace(leanest, cpu_offload=True, fsdp_version=2, backward_prefetch=None)
+    more = _on_more_ranks(planner, leanest, room)
+    reason = f"Nothing fits on {args.ranks} rank(s)"
     if args.device.type != "cpu" and planner.peak(offloaded).total() <= room:
-        state = _gib(planner.state(leanest))
-        lines.append(
-            f"Or, much more slowly, keep {state} a rank on the host:\n  {_flags(offloaded, args)}"
+        best = _with_most_rows(planner, offloaded, room)
+        reason += ", unless the state stays in host memory, as below. That is much slower."
+        if more:
+            reason += f" {more.ranks} ranks would do without it."
+    elif more:
+        best = _fastest(planner, more, room) or more
+        reason += f". Below is the fastest setting on {more.ranks}."
+        if more.global_batch_size > args.global_batch_size:
+            reason += " Its global batch is larger, so that every rank has an example."
+    else:
+        return (
+            f"{reason}. More would not help: lower --max-length, or use larger GPUs. Even the "
+            f"leanest setting needs this much.\n{planner.describe_end(leanest)}"
         )
-    return "\n".join(lines)
+    return f"{reason}\n{planner.describe_end(best, command_for(best, asked=args))}"
+
+
+def _on_more_ranks(planner: Planner, leanest: Flags, room: float) -> Flags | None:
+    """On the least power of two at which it fits."""
+    for ranks in _RANK_COUNTS:
+        batch = max(leanest.global_batch_size, ranks)
+        setting = replace(leanest, ranks=ranks, shard_size=ranks, global_batch_size=batch)
+        if ranks > leanest.ranks and planner.peak(setting).total() <= room:
+            return setting
+    return None
 
 
 def _ladder(args: Flags) -> list[Flags]:
@@ -156,10 +176,12 @@ def _ladder(args: Flags) -> list[Flags]:
         cpu_offload=False,
         max_inflight_gathers=2,
     )
+    if args.ranks == 1:  # FSDP1 cannot train every model without sharding.
+        first = replace(first, fsdp_version=2, backward_prefetch=None)
     rungs = [replace(first, activation_checkpointing=every) for every in (0, 2, 1)]
     if args.device.type != "cpu":
         rungs.append(replace(rungs[-1], activation_offload=True))
-    if args.fsdp_version == 2:
+    if first.fsdp_version == 2:
         rungs.append(replace(rungs[-1], max_inflight_gathers=1))
     return rungs
 
@@ -174,7 +196,10 @@ def _fastest(planner: Planner, args: Flags, room: float) -> Flags | None:
     best = _with_most_rows(planner, rung, room)
     if args.ranks == 1:
         return best
-    less_sharded = [replace(best, sharding="none", shard_size=1), replace(best, sharding="grad-op")]
+    less_sharded = [
+        replace(best, sharding="none", shard_size=1, fsdp_version=2, backward_prefetch=None),
+        replace(best, sharding="grad-op"),
+    ]
     if args.sharding == "hybrid":
         less_sharded.append(replace(best, sharding="hybrid", shard_size=args.shard_size))
     return next(filter(fits, less_sharded), best)
@@ -201,28 +226,3 @@ def _with_most_rows(planner: Planner, setting: Flags, room: float) -> Flags:
         else:
             high = guess
     return with_rows(low)
-
-
-def _flags(setting: Flags, asked: Flags) -> str:
-    """To put after the user's own flags, which they overrule."""
-    words = []
-    if setting.device.type != "cpu":
-        words.append("--device cuda")
-    words.append(f"--batch-size {setting.batch_size}")
-    words.append(f"--global-batch-size {setting.global_batch_size}")
-    if asked.test_batch_size != asked.batch_size:
-        words.append(f"--test-batch-size {setting.batch_size}")
-    words.append(f"--sharding {setting.sharding}")
-    if setting.activation_checkpointing or asked.activation_checkpointing:
-        words.append(f"--activation-checkpointing {setting.activation_checkpointing}")
-    for name in ("activation_offload", "cpu_offload"):
-        if getattr(setting, name):
-            words.append(f"--{name.replace('_', '-')}")
-        elif getattr(asked, name):
-            words.append(f"--no-{name.replace('_', '-')}")
-    for name in ("max_inflight_gathers", "fsdp_version"):
-        if getattr(setting, name) != getattr(asked, name):
-            words.append(f"--{name.replace('_', '-')} {getattr(setting, name)}")
-    if asked.sharding == "hybrid" and setting.sharding != "hybrid":
-        words.append("\n  and no --shard-size")
-    return " ".join(words)

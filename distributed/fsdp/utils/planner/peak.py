@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..run.flags import Flags
-from ..run.plan import shard_elements
+from ..run.plan import shard_bytes, shard_elements
 from .tracing import Stretch
 
 PARTS = "shards", "optimizer", "gathered units", "gradients in flight", "activations", "loss"
@@ -36,7 +36,7 @@ def peak(
     return most
 
 
-def _bytes_of(weights: list[nn.Parameter], args: Flags) -> _Bytes:
+def _bytes_of(root: nn.Module, weights: list[nn.Parameter], args: Flags) -> _Bytes:
     fsdp1 = args.fsdp_version == 1
     held = shard_elements(weights, args)
     trained = shard_elements([weight for weight in weights if weight.requires_grad], args)
@@ -52,7 +52,7 @@ def _bytes_of(weights: list[nn.Parameter], args: Flags) -> _Bytes:
     elif args.shard_size == 1 and compute == value:
         whole = buffer = 0  # FSDP1 computes on the weights themselves.
     return _Bytes(
-        shard=held * value,
+        shard=0 if _offloaded(args) else shard_bytes(root, weights, args),
         optimizer=2 * trained * value,
         gradient_shard=gradient * value,
         whole=whole,
@@ -75,7 +75,7 @@ class _Holdings:
         self._args = args
         self._fsdp1 = args.fsdp_version == 1
         self._root = list(own)[-1]
-        self._bytes = {unit: _bytes_of(weights, args) for unit, weights in own.items()}
+        self._bytes = {unit: _bytes_of(self._root, weights, args) for unit, weights in own.items()}
         # The units that have yet to take their turn, which is the order of prefetching.
         self._waiting: dict[str, list[nn.Module]] = {"forward": [], "backward": []}
         for event, unit, _ in stretches:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from ..data import Batch
 from ..models import no_padding, summed_cross_entropy
+from ..models._meta import meta_copy
 from ..models.architectures import auto_class_name, predicts_tokens
 from ._ledger import Ledger, Stretch, tensors_in
-from ._stand_ins import behave_as_on_device, meta_copy
+from ._stand_ins import behave_as_on_device
 
 
 def trace(

@@ -51,6 +51,8 @@ def _check_training(args: Namespace) -> None:
             raise UserError("--lora-rank needs `pip install peft`.")
     elif flags.get("lora_alpha") or flags.get("lora_targets"):
         raise UserError("--lora-alpha and --lora-targets need --lora-rank.")
+    elif not flags.get("merge", True):
+        raise UserError("--no-merge needs --lora-rank.")
     if flags.get("min_lr") and args.min_lr > args.lr:
         raise UserError("--min-lr is above --lr. Lower it.")
     if flags.get("gpu_memory") and not args.dry_run:

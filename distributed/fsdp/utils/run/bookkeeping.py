@@ -16,9 +16,11 @@ from ..checkpoint import TrainState
 from ..data.batching import Batch
 from ..errors import UserError
 from ..fsdp1 import plain_name
+from ..mixed_precision import DTYPES
 from ..models.flops import FlopCounter
 from ..ranks import make_mesh, say
 from . import stopping
+from .exporting import ExportOptions
 from .flags import Flags
 from .manifest import Manifest
 from .metrics import Metrics, gather_step, starved, utilization
@@ -54,6 +56,9 @@ def open_output_folder(
         keep_last=args.keep_last,
         keep_best=args.keep_best,
         eval_only=args.eval_only,
+        export_options=ExportOptions(
+            dtype=DTYPES[args.export_dtype], shard_size=args.export_shard_size, merge=args.merge
+        ),
     ) as saver:
         if not args.eval_only:
             write_record(args, state.model.config, identity, state.step)

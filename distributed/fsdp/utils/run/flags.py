@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from dataclasses import KW_ONLY, dataclass
 from datetime import date
 from pathlib import Path
@@ -42,6 +43,16 @@ def _chat_template(value: str) -> str:
     if not isinstance(text, str) or ("{{" not in text and "{%" not in text):
         raise argparse.ArgumentTypeError(f"{value} does not hold one Jinja template")
     return text
+
+
+def size_in_bytes(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?)B)?", text.upper())
+    if found:
+        base = 1024 if found[3] else 1000
+        size = int(float(found[1]) * base ** " KMGT".index(found[2] or " "))
+    if not found or size < 1000:
+        raise argparse.ArgumentTypeError(f"must be a size such as 100MB or 5GB, not {text}")
+    return size
 
 
 def count_or_all(text: str) -> int:
@@ -159,6 +170,11 @@ class Flags:
     _: KW_ONLY  # New flags go below, so that those above keep their positions.
     show_examples: int = flag(0, "print N examples, with their targets marked", type=_count,
         metavar="N", section="model and data")
+    export_dtype: str = flag("fp32", "of the exported weights (fp32)", choices=list(DTYPES),
+        section="the export")
+    export_shard_size: int = flag(5 * 10**9, "the most in one file, such as 100MB (5GB)",
+        type=size_in_bytes, metavar="SIZE")
+    merge: bool = flag(True, "with LoRA, write the merged model/ beside adapter/")
 
     @property
     def sources(self) -> Sources:

@@ -98,13 +98,24 @@ def put(draft: Path, target: Path, output_dir: Path) -> None:
         if os.path.lexists(old) and not (old.is_file() and checksum(old) in ours):
             set_aside(old, output_dir)
     if draft.is_dir() and target.is_dir() and any(target.iterdir()):
-        for new, old in moves:
-            new.replace(old)
+        # The old weights go first, and the file that leads to the new ones comes last. So a kill
+        # leaves no folder that loads with some of each.
+        for old in sorted(target.glob("model*.safetensors*"), key=_is_entry_file, reverse=True):
+            if checksum(old) in ours:
+                old.unlink()
+            else:
+                set_aside(old, output_dir)
+        for new in sorted(draft.iterdir(), key=_is_entry_file):
+            new.replace(target / new.name)
         draft.rmdir()
     else:
         draft.replace(target)
     sync(target)
     sync(target.parent)
+
+
+def _is_entry_file(path: Path) -> bool:
+    return path.name.endswith(("model.safetensors", ".index.json"))
 
 
 def unused(path: Path) -> Path:

@@ -10,6 +10,7 @@ from torch import nn
 
 from ..models.architectures import PLAIN, predicts_tokens
 from ..models.head import straight_head
+from ..models.tuning import describe_adapted
 from .flags import Flags
 
 
@@ -39,7 +40,7 @@ def make_plan(model: nn.Module, units: list[nn.Module], args: Flags) -> Plan:
 
         held = shard_elements(weights, args)
         trained = shard_elements(trainable, args)
-        plan.weights += 4 * held
+        plan.weights += shard_bytes(model, weights, args)
         plan.gradients += 4 * trained
         plan.optimizer += 8 * trained
         plan.sent += _sent(
@@ -83,6 +84,8 @@ def describe_sharding(model: nn.Module, units: list[nn.Module], args: Flags) -> 
         "activations and gathered units are not included",
         f"each step: {args.global_batch_size} examples, {_bytes(plan.sent)} sent per rank",
     ]
+    if hasattr(model, "peft_config"):
+        lines.append(describe_adapted(model))
     if predicts_tokens(model):
         lines.append(_describe_kernels(model))
     return "\n  ".join(lines)
@@ -111,6 +114,16 @@ def shard_elements(weights: list[nn.Parameter], args: Flags) -> int:
     return sum(
         math.ceil(len(weight) / args.shard_size) * math.prod(weight.shape[1:]) for weight in weights
     )
+
+
+def shard_bytes(model: nn.Module, weights: list[nn.Parameter], args: Flags) -> int:
+    """Weights are held in fp32; but under FSDP2, frozen ones in the compute type of their file."""
+    compute = args.precision.compute
+    if args.fsdp_version == 1 or getattr(model, "stored_dtype", None) != compute:
+        return 4 * shard_elements(weights, args)
+    trained = [weight for weight in weights if weight.requires_grad]
+    frozen = [weight for weight in weights if not weight.requires_grad]
+    return 4 * shard_elements(trained, args) + compute.itemsize * shard_elements(frozen, args)
 
 
 def _bytes(count: int) -> str:

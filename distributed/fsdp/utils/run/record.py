@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import UserError
+from ..models._hub import hub_revision
 from ..ranks import gather, local_ranks, together
 from .flags import Flags
 from .folder import set_aside
@@ -43,7 +44,11 @@ def write_record(args: Flags, config: Any, identity: Manifest, step: int) -> Non
     latest = {
         "flags": flags,
         "automatic": args.origin.automatic,
-        "model": {"name": flags["model"], "type": config.model_type},
+        "model": {
+            "name": flags["model"],
+            "type": config.model_type,
+            "revision": hub_revision(flags["model"]),
+        },
         "data": {
             "train": flags["train_data"] or "the built-in corpus",
             "train_tokens": identity["--train-data (as tokenized)"],

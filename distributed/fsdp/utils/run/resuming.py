@@ -11,6 +11,7 @@ import torch.distributed as dist
 from .. import checkpoint
 from ..data import Splits
 from ..errors import UserError
+from ..initialization import values_of
 from ..models.architectures import HARMLESS
 from ..models.tuning import describe_lora
 from ..ranks import gather, say, together
@@ -167,7 +168,7 @@ def describe_run(
 ) -> Manifest:
     if not hasattr(model, "get_input_embeddings"):
         raise UserError("a run needs a model of transformers. Subclass one, or add modules to it.")
-    embeddings = model.get_input_embeddings().weight
+    embeddings = values_of(model.get_input_embeddings().weight)
     # A few values tell apart two pretrained models of one shape, wherever they are stored.
     sample = "fresh" if embeddings.is_meta else embeddings[-1, :4].tolist()
     return {

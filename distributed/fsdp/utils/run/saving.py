@@ -15,7 +15,7 @@ import torch.distributed as dist
 from .. import checkpoint
 from ..models import tuning
 from ..ranks import gather, host_group, say, together
-from .exporting import export
+from .exporting import ExportOptions, export, write_side_files
 from .folder import locked, require_shared, set_aside
 from .manifest import Manifest, checksum, find_damage, publish, read_manifest, sync, write_manifest
 from .pruning import name_the_best, prune
@@ -38,6 +38,7 @@ class Saver(ExitStack):
         keep_last: int | None = None,
         keep_best: int | None = None,
         eval_only: bool = False,
+        export_options: ExportOptions | None = None,
     ):
         super().__init__()
         self._state = state
@@ -49,6 +50,7 @@ class Saver(ExitStack):
         self._keep_last = keep_last
         self._keep_best = keep_best
         self._eval_only = eval_only
+        self._export_options = export_options
         self._failure = f"cannot write to {self._folder}: {{}}. Make room there, and --resume."
         self._saved_step: int | None = None
         self._pending: Future[None] | None = None
@@ -126,7 +128,7 @@ class Saver(ExitStack):
             return
         self.save(validation_loss)
         self.wait()
-        export(self._state, self._tokenizer, self._output_dir)
+        export(self._state, self._tokenizer, self._output_dir, self._export_options)
 
     def failed(self) -> bool:
         """Whether `wait` is known to raise."""
@@ -183,7 +185,7 @@ class Saver(ExitStack):
     def _start_draft(self, draft: Path) -> None:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        checkpoint.write_model_files(self._state.model, self._tokenizer, draft)
+        write_side_files(self._state.model, self._tokenizer, draft)
         if self._state.trained_only:
             tuning.write_adapter_config(self._state.model, draft)
 

@@ -1,0 +1,77 @@
+"""--freeze: which weights a pattern names, and how to say so in short."""
+
+import re
+from fnmatch import fnmatchcase
+from itertools import groupby
+
+from torch import nn
+
+from ..errors import UserError
+from ..ranks import say
+
+_NUMBERS = re.compile(r"(\[[\d,-]*[,-][\d,-]*\])")  # Such as [8-15] or [0,2]. A glob has [013].
+
+
+def freeze(model: nn.Module, pattern: str) -> None:
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    chosen = [name for name in weights if matches(pattern, name)]
+    if not chosen:
+        names = list(weights)
+        examples = f"{names[0]} and {names[len(names) // 2]}"
+        raise UserError(f"--freeze {pattern} matches no weight. They are named like {examples}.")
+    for name in chosen:
+        weights[name].requires_grad_(False)
+    say(f"--freeze {pattern} froze {len(chosen)} weight(s): {_in_short(chosen, list(weights))}")
+
+
+def matches(pattern: str, name: str) -> bool:
+    """A glob over whole parts of a name, so that h.1 is not h.10."""
+    pieces = _NUMBERS.split(pattern.strip("."))
+    if len(pieces) > 9:
+        raise UserError(f"--freeze {pattern} has more than four ranges. Split it.")
+    globs = {""}
+    for piece in pieces:
+        options = [piece]
+        if _NUMBERS.fullmatch(piece):
+            options = [number for number in re.findall(r"\d+", name) if _is_in(int(number), piece)]
+        globs = {glob + option for glob in globs for option in options}
+    return any(fnmatchcase(f".{name}.", f"*.{glob}.*") for glob in globs)
+
+
+def _is_in(number: int, ranges: str) -> bool:
+    found = False
+    for part in ranges.strip("[]").split(","):
+        ends = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", part)
+        if not ends:
+            raise UserError(f"--freeze cannot read {ranges}. Write numbers such as [0-3,8,10-11].")
+        found = found or int(ends[1]) <= number <= int(ends[2] or ends[1])
+    return found
+
+
+def _in_short(chosen: list[str], every: list[str]) -> str:
+    """The outermost modules that are chosen whole, with their numbers joined into ranges."""
+    not_whole = {outer for name in set(every) - set(chosen) for outer in _outside_in(name)}
+    numbers: dict[str, set[int]] = {}  # For each name, with {} in the place of its number.
+    for name in chosen:
+        module = next(outer for outer in _outside_in(name) if outer not in not_whole)
+        if number := re.search(r"(?<=\.)\d+\b", module):
+            form = module[: number.start()] + "{}" + module[number.end() :]
+            numbers.setdefault(form, set()).add(int(number[0]))
+        else:
+            numbers[module] = set()
+    names = [form.replace("{}", _as_ranges(found)) for form, found in numbers.items()]
+    return ", ".join(names if len(names) <= 12 else [*names[:12], "..."])
+
+
+def _outside_in(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+
+
+def _as_ranges(numbers: set[int]) -> str:
+    ranges = []
+    # Within a run of numbers, each exceeds its place in the order by the same amount.
+    for _, pairs in groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in pairs]
+        ranges.append(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]))
+    return ranges[0] if len(numbers) == 1 else f"[{','.join(ranges)}]"
