@@ -61,7 +61,9 @@ class Lab:
         words = f"--model {self.folder / family} --output-dir {out} --max-length 32 --lr 0.003"
         words += f" --precision fp32 --device {device_for(ranks)}"
         if "--train-data" not in flags:
-            words += f" --train-data {self.train_data} --val-data {self.validation_data}"
+            words += f" --train-data {self.train_data}"
+        if "--train-data" not in flags and "--val-data" not in flags:
+            words += f" --val-data {self.validation_data}"
         if family == "t5":
             words += " --rouge-examples 0 --max-target-length 12 --prefix ''"
         return shlex.split(f"{words} {flags}")

@@ -357,8 +357,8 @@ def test_prompts_train_on_their_completions_alone(marked):
     rows, notes = [{"prompt": prompt, "completion": answer} for prompt, answer in pairs], []
     found = marked(rows, tokenizer_with(None, bos=True), limit=64, notes=notes)
     assert found == [f"<s>a?« yes{EOS}»", f"<s>b«c{EOS}»", f"<s>{'b' * 60}«cut»"]
-    assert "took 3 of 5 row(s); 1 had no answer" in notes[0]
-    assert "2 were cut to --max-length, and 1 lost their whole answer" in notes[1]
+    assert "took 3 of 5 row(s); 1 had no answer" in notes[1]
+    assert "2 were cut to --max-length, and 1 lost their whole answer" in notes[2]
 
 
 def test_a_sentencepiece_completion_gains_no_space(tmp_path):

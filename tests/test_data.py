@@ -137,7 +137,8 @@ def test_skips_and_guesses_are_said_aloud(tmp_path):
     notes, content = [], table([*PAIRS, ("", "x"), ("x", " ")]).encode("cp1252")
     assert read(saved(tmp_path, "a.csv", content), notes=notes) == PAIRS
     assert "1 of 1 file" in notes[0] and "Windows-1252" in notes[1] and "--encoding" in notes[1]
-    assert "skipped 2 row(s)" in notes[2] and "took 3 of 5 row(s)" in notes[3]
+    assert "skipped 2 row(s)" in notes[2] and "a.csv: 5 row(s)" in notes[3]
+    assert "took 3 of 5 row(s)" in notes[4]
 
 
 def test_a_tsv_whose_quotes_are_text(tmp_path):
@@ -275,9 +276,7 @@ def test_a_folder_of_books_is_never_a_quiet_subset(tmp_path):
     books = ["emma.txt", "license-plates.txt", "the_night_train.txt"]
     for name in books:
         saved(tmp_path, name, "Once")
-    with pytest.raises(UserError, match=r"the_night_train.txt .*--train-split train.*/\*' for all"):
-        _names(tmp_path)
-    assert _names(tmp_path / "*") == books
+    assert _names(tmp_path) == _names(tmp_path / "*") == books
     notes = []
     assert _names(tmp_path, "train", notes=notes) == books[2:]
     assert "took 1 of 3 file(s)" in notes[-1]
@@ -296,13 +295,13 @@ def test_what_is_not_data_is_listed_and_links_are_followed(tmp_path):
         x for x, _ in PAIRS * 2
     ]
     assert "CHANGELOG.md, Makefile, NOTES.md, SHA256SUMS, prepare.py" in notes[0]
-    assert "state.json: skipped" in notes[2]
+    assert "state.json: skipped" in notes[-2]
 
 
 def test_a_folder_of_only_test_files_gets_a_warning(tmp_path):
     saved(tmp_path, "test.jsonl", JSONL)
     assert read(tmp_path, notes=(notes := [])) == PAIRS
-    assert notes[0].startswith("warning") and "'test'" in notes[0]
+    assert notes[0].startswith("warning") and "test.jsonl" in notes[0]
 
 
 def test_a_saved_data_set_is_what_datasets_says(tmp_path):

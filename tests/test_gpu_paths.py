@@ -191,6 +191,8 @@ def _join_again(settings, hosts=None):
     rank = dist.get_rank()
     for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE", *(() if hosts else ("RANK",))):
         patch.delenv(name)
+    if not hosts:
+        patch.delenv("MASTER_ADDR")
     for name, value in settings.items():
         patch.setenv(name, value)
     patch.setattr(dist, "init_process_group", lambda *_, **__: None)
@@ -204,7 +206,7 @@ def _join_again(settings, hosts=None):
         return stop.code
     finally:
         assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == most
-        patch.setenv("RANK", str(rank))
+        os.environ["RANK"] = str(rank)
     return os.environ.pop("LOCAL_RANK"), os.environ.pop("LOCAL_WORLD_SIZE")
 
 
@@ -212,9 +214,24 @@ def test_other_launchers_join_or_are_told_how():
     slurm = {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
     for settings in (slurm, {"OMPI_COMM_WORLD_SIZE": "8"}):
         assert "8 tasks would each train alone" in on_ranks(1, _join_again, settings)[0]
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    assert on_ranks(1, _join_again, slurm | meeting) == [("0", "1")]
     assert on_ranks(1, _join_again, slurm | {"ENVIRONMENT": "BATCH"}) == [("0", "1")]
     assert on_ranks(3, _join_again, {}, "aab") == [("0", "2"), ("1", "2"), ("0", "1")]
     assert "consecutive" in on_ranks(3, _join_again, {}, "aba")[1]
+
+
+def _one_gpu_each():
+    patch.setattr(torch.cuda, "device_count", lambda: 1)
+    patch.setattr(torch.version, "cuda", "13.0")
+    card = SimpleNamespace(uuid=f"GPU-{dist.get_rank()}")
+    patch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    patch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    return launching.choose_device("auto")
+
+
+def test_ranks_that_each_see_one_gpu_take_it():
+    assert on_ranks(2, _one_gpu_each) == [torch.device("cuda", 0)] * 2
 
 
 def _hub(folder, _):

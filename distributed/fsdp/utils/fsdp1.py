@@ -68,7 +68,8 @@ def wrap(
     in_units = {weight for unit in units for weight in unit.parameters()}
     in_root = [weight for weight in model.parameters() if weight not in in_units]
     frozen_root = in_root and not any(weight.requires_grad for weight in in_root)
-    if frozen_root and mesh.shape[-1] == 1 and types.param_dtype in (None, torch.float32):
+    in_fp32 = types.param_dtype in (None, torch.float32)
+    if frozen_root and in_fp32 and strategy == ShardingStrategy.NO_SHARD:
         # It would not put the root's parameters back after a forward pass.
         raise UserError(
             "without sharding and in fp32, FSDP1 cannot train a model whose root is frozen, as "

@@ -24,7 +24,7 @@ class Checkpoints(saving.Checkpoints):
 
     def stop_if_asked(self) -> None:
         if any(gather(self.failed())):
-            self.wait()
+            self.check()
         try:
             stopping.stop_if_asked()
         except stopping.Stopped:

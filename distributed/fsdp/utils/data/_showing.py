@@ -19,12 +19,23 @@ def describe_examples(batches: Batches, tokenizer: Any, show: int = 0) -> str:
     tokens = targets = 0
     untrained = np.array(getattr(tokenizer, "untrained_ids", []))  # From `tokenizer_for`.
     used: set[int] = set()
-    for example in batches.examples(sample):
+    examples = batches.examples(sample)
+    for example in examples:
         used.update(np.intersect1d(untrained, example["input_ids"]).astype(int).tolist())
         tokens += len(example["input_ids"]) + len(example.get("decoder_input_ids", ()))
         targets += _count_targets(example)
     counted = f"in {len(sample):,} of the {rows:,} examples" if rows > _SAMPLE else "in all"
     lines = [f"Targets: {targets / tokens:.1%} of the tokens ({targets:,} of {tokens:,} {counted})"]
+    for key, part in [("input_ids", "tokens"), ("labels", "targets")]:
+        ids = np.concatenate([example[key] for example in examples])
+        ids = ids[ids != IGNORE]
+        share = (ids == tokenizer.unk_token_id).sum() / max(1, len(ids))
+        # Some tokenizers know every text, and name their end token as the unknown one too.
+        if share > 0.05 and tokenizer.unk_token not in (tokenizer.eos_token, tokenizer.bos_token):
+            lines.append(
+                f"warning: {share:.0%} of the {part} are unknown to the tokenizer. Use a model "
+                "that was trained on this language or script."
+            )
     if used:
         names = tokenizer.convert_ids_to_tokens(sorted(used))
         lines.append(

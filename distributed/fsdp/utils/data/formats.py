@@ -28,6 +28,13 @@ _KINDS = {
     "arrow": [".arrow", ".feather"],
     "text": [".txt", ".text", ".md", ".raw", ".tokens", ""],
 }
+_MARKS = {  # A byte-order mark overrules --encoding. UTF-32's begins as UTF-16's does.
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 _NOT_DATA = "<!doctype html", "<html", "<?xml", "version https://git-lfs"
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]+")
 _TOO_LARGE = (
@@ -91,12 +98,11 @@ def _detect(path: Path, note: Note) -> str:
         return "utf_8"
     # Left to rank all of the promised encodings, it takes some sound UTF-8 for another.
     if sample.count(0) > len(sample) / 8:
-        without_mark = ["utf_16_le", "utf_16_be"]
+        allowed = ["utf_16_le", "utf_16_be"]
     elif sample.decode("utf-8", "ignore").isascii():
-        without_mark = ["cp1252"]
+        allowed = ["cp1252"]
     else:
-        without_mark = ["utf_8"]
-    allowed = ["utf_16", "utf_32", *without_mark]
+        allowed = ["utf_8"]
     found = charset_normalizer.from_bytes(sample, cp_isolation=allowed, threshold=9).best()
     if found is None:
         return "utf_8"
@@ -107,9 +113,10 @@ def _detect(path: Path, note: Note) -> str:
 
 def _open_text(path: Path, note: Note, encoding: str | None) -> io.TextIOWrapper:
     """The file as text, with any kind of line end read as a newline."""
-    encoding = encoding or _detect(path, note)
-    if codecs.lookup(encoding).name == "utf-8":
-        encoding = "utf-8-sig"
+    with _open_bytes(path) as raw:
+        start = raw.read(4)
+    marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+    encoding = marked or encoding or _detect(path, note)
     file = io.TextIOWrapper(_open_bytes(path), encoding, errors="surrogateescape")
     if file.read(4096).lstrip().lower().startswith(_NOT_DATA):
         raise _fault(path, 1, "this is an HTML page or a link, not the data. Download it again")
@@ -143,7 +150,7 @@ def arrow_batches(
 ) -> Iterator[pa.RecordBatch]:
     """Columns that are not kept stay unread, and hold nulls."""
     with _open_bytes(path) as file:
-        names, batches = _open_parquet(file, keep) if parquet else _open_arrow(file)
+        names, batches = _open_parquet(path, file, keep) if parquet else _open_arrow(file)
         for batch in batches:
             if batch.nbytes > max(2**25, 1000 * path.stat().st_size):
                 limit = "the limit of 32 MiB and 1,000 times the file's size"
@@ -154,11 +161,21 @@ def arrow_batches(
             yield pa.record_batch(columns, names)
 
 
-def _open_parquet(file: Any, keep: Callable[[str], bool]) -> _Batches:
+def _open_parquet(path: Path, file: Any, keep: Callable[[str], bool]) -> _Batches:
     reader = pq.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
     names = reader.schema_arrow.names
     kept = [name for name in names if keep(name)]
-    return names, reader.iter_batches(_safe_rows(reader.metadata), columns=kept)
+    about = reader.metadata
+    # Its listing says how many values it has, so a list that would fill the memory stays unread.
+    for group in map(about.row_group, range(about.num_row_groups)):
+        for column in map(group.column, range(group.num_columns)):
+            limit = min(MAX_RECORD * group.num_rows, max(2**25, 1000 * path.stat().st_size))
+            if keep(column.path_in_schema.partition(".")[0]) and column.num_values > limit:
+                raise UserError(
+                    f"{path}: its lists expand to {column.num_values:,} values, past the limit of "
+                    f"{MAX_RECORD:,} a row or 1,000 for each byte of the file. Split them."
+                )
+    return names, reader.iter_batches(_safe_rows(about), columns=kept)
 
 
 def _open_arrow(file: Any) -> _Batches:

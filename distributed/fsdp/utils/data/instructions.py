@@ -13,7 +13,7 @@ from ._templates import Labelled, Template, Tokenized
 from .batching import IGNORE, Example
 from .encoding import encode, frame
 from .formats import Note
-from .records import Other
+from .records import Other, note_rows
 
 THROUGH_TEMPLATE = "  the chats went through the chat template."
 
@@ -27,7 +27,9 @@ def rows(
     start, _ = frame(tokenizer)
     for file in files:
         unused: dict[str, None] = {}
+        count = 0
         for line, row in file.rows:
+            count += 1
             place = f"{file.path}, {line}"
             found = _chats.read_row(row, file.columns, place)
             used = _chats.columns_read(file.columns, found)
@@ -42,6 +44,7 @@ def rows(
             examples = list(filter(_has_target, examples))
             tally.add(tokenized, len(examples), limit, place)
             yield from examples
+        note_rows(file.path, count, note)
         if unused:
             note(f"warning: {file.path}: the column(s) {str(list(unused))[:300]} are not used.")
     if template:

@@ -14,7 +14,7 @@ from ..errors import UserError
 from . import formats
 from ._cells import normal
 from .batching import IGNORE
-from .records import Other, guarded
+from .records import Other, guarded, note_rows
 
 _MASKS = ["completion_mask", "assistant_masks"]  # A 0 marks a token that is no target.
 _ABOUT_TARGETS = ["labels", *_MASKS]
@@ -53,6 +53,7 @@ def tables(
             counts["taken"] += taken
             counts["cut"] += int((rows.lengths > limit).sum())
             yield table if labels else table.drop_columns("labels")
+        note_rows(file.path, rows_before, note)
     note(
         f"  took {counts['taken']:,} of {counts['seen']:,} row(s) of ready tokens, and cut "
         f"{counts['cut']:,} into several; {counts['seen'] - counts['taken']:,} had no target."

@@ -21,6 +21,7 @@ _PAIRS = [
     ("dialogue", "summary"),
     ("text", "headline"),
 ]
+FILE_NOTE = "  file "  # Starts each line that gives a file's rows.
 _PIECE = 2**16  # Characters of a long text that are handled at once.
 
 # The columns asked for: the text and, to summarize, the summary. None takes a known name.
@@ -92,6 +93,7 @@ def read_documents(
             if kind == "text" and len(wanted) == 1:
                 counts.rows += 1
                 yield from split_document(formats.read_text(path, note, encoding))
+                note_rows(path, 1, note)
                 continue
             table = _open_table(path, kind, choices, note, encoding)
             present = set(map(normal, table.names))
@@ -101,7 +103,9 @@ def read_documents(
                 for other in filter(present.issuperset, others):
                     fix = f"Pass --text-column {'+'.join(other)} to use that instead"
                     note(f"{path}: using {table.columns[0]!r}, though it has {other}. {fix}.")
+                rows_before = counts.rows
                 yield from _documents(table, table.columns, summary_list, counts, note)
+                note_rows(path, counts.rows - rows_before, note)
             elif table.is_one_object and len(files) > 1:
                 note(f"{path}: skipped, as one JSON object without text.")
             elif table.names:
@@ -128,12 +132,19 @@ def read_rows(
         with _reading(path):
             choices = [list(map(normal, columns))]
             kind = _kind_by_content(path, choices, encoding)
+            count = 0
             for line, row in _open_table(path, kind, choices, note, encoding).rows:
+                count += 1
                 place = f"{path}, {line}"
                 cells = {name: _cells.cell(row, normal(name), place) for name in columns}
                 if lacking := [name for name in columns if cells[name] is None]:
                     raise UserError(f"{place} has no {lacking[0]!r}. Each row needs {columns}.")
                 yield {name: _cells.as_python(cells[name]) for name in columns}
+            note_rows(path, count, note)
+
+
+def note_rows(path: Path, rows: int, note: Note) -> None:
+    note(f"{FILE_NOTE}{path}: {rows:,} row(s)")
 
 
 def guarded(path: Path, items: Iterator[Any]) -> Iterator[Any]:

@@ -23,14 +23,15 @@ from .formats import Note
 from .progress import progress
 
 Tokenize = Callable[..., Iterator[Any]]
+_Source = str | tuple[str, ...]  # One, or several.
 _BUILT_IN = "the built-in corpus"
 
 
 class Sources(NamedTuple):
     """Where the data is. Without `train`, the built-in corpus; without `validation`, a share."""
 
-    train: str | None = None
-    validation: str | None = None
+    train: _Source | None = None
+    validation: _Source | None = None
     config: str | None = None
     train_split: str | None = None
     validation_split: str | None = None
@@ -106,19 +107,24 @@ def _as_dataset(split: _Split) -> Dataset:
     return Dataset(split.table, info, fingerprint="unused")  # Without one, it hashes every token.
 
 
-def _load(source: str | None, split: str | None, role: str, recipe: "_Recipe") -> _Split:
+def _load(source: _Source | None, split: str | None, role: str, recipe: "_Recipe") -> _Split:
     """One rank on each node fills the cache, and all map it into memory."""
     cached = None
-    with together(f"cannot prepare {source or _BUILT_IN}: {{}}."):
+    with together(f"cannot prepare {_name(source)}: {{}}."):
         if local_rank() == 0:
             files = find_files(source, recipe.sources.config, split, role, say) if source else None
-            cached = recipe.fill_cache(source or _BUILT_IN, files)
+            cached = recipe.fill_cache(_name(source), files)
     everyone = gather(cached)
     if len({about["digest"] for about in everyone if about}) > 1:
         raise UserError(f"the nodes have different {role} data. Give each the same files.")
     about = everyone[dist.get_rank() - local_rank()]
+    of_files = [note for note in about["notes"] if note.startswith(records.FILE_NOTE)]
+    unsaid = set(of_files[20:])
     for note in about["notes"]:
-        say(note)
+        if note not in unsaid:
+            say(note)
+    if unsaid:
+        say(f"  and {len(unsaid):,} more file(s).")
     table = cache.read(about["place"])
     kind = "text"
     if recipe.sources.instructions and "labels" in table.column_names:
@@ -145,11 +151,13 @@ def _hold_out(whole: _Split) -> tuple[_Split, _Split]:
     return whole._replace(table=rest), validation
 
 
-def _name(source: str | None, split: str | None) -> str:
-    name = source or _BUILT_IN
-    if source and (os.path.exists(source) or is_pattern(source)):
-        name = os.path.abspath(source)
-    return f"{name} ({split})" if split else name
+def _name(source: _Source | None, split: str | None = None) -> str:
+    if not source:
+        return _BUILT_IN
+    names = []
+    for one in [source] if isinstance(source, str) else source:
+        names.append(os.path.abspath(one) if os.path.exists(one) or is_pattern(one) else one)
+    return ", ".join(names) + (f" ({split})" if split else "")
 
 
 @dataclass

@@ -32,7 +32,8 @@ def matches(pattern: str, name: str) -> bool:
     globs = {""}
     for piece in pieces:
         options = [piece]
-        if _NUMBERS.fullmatch(piece):
+        # One digit to another is a glob's range too, and may be part of a number, as in 1[0-5].
+        if _NUMBERS.fullmatch(piece) and not re.fullmatch(r"\[\d-\d\]", piece):
             options = [number for number in re.findall(r"\d+", name) if _is_in(int(number), piece)]
         globs = {glob + option for glob in globs for option in options}
     return any(fnmatchcase(f".{name}.", f"*.{glob}.*") for glob in globs)

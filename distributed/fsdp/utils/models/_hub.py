@@ -47,10 +47,18 @@ def _with_whole_message(load: Callable[..., Any], failure: str, **options: Any) 
 
 def local_file(name: str, file: str) -> Path | None:
     """One of a model's files, if it is on this node."""
-    path = Path(name, file) if Path(name).is_dir() else try_to_load_from_cache(name, file)
+    path = Path(name, file) if _is_local(name) else try_to_load_from_cache(name, file)
     if isinstance(path, str | Path) and Path(path).exists():
         return Path(path)
     return None
+
+
+def _is_local(name: str) -> bool:
+    return os.path.isabs(name) or os.path.isdir(name)
+
+
+def is_checkpoint(name: str | Path) -> bool:
+    return os.path.exists(os.path.join(name, "manifest.json"))
 
 
 def local_folder(name: str) -> Path | None:
@@ -61,7 +69,7 @@ def local_folder(name: str) -> Path | None:
 def hub_revision(name: str) -> str | None:
     """The commit of a hub model, after which the cache names its folder."""
     folder = local_folder(name)
-    return folder.name if folder and not Path(name).is_dir() else None
+    return folder.name if folder and not _is_local(name) else None
 
 
 def fetch_side_files(name: str) -> None:
@@ -85,8 +93,10 @@ def copy_side_files(source: Path | None, folder: Path) -> None:
 
 def files_left_out(source: Path | None) -> list[str]:
     """Of the source's folder: neither side files, nor its weights."""
+    if source is None or is_checkpoint(source):
+        return []
     left_out = []
-    for path in sorted(source.glob("[!.]*")) if source else []:
+    for path in sorted(source.glob("[!.]*")):
         is_weights = path.name.endswith((".safetensors", ".bin", ".index.json"))
         if not (_is_side_file(path) or is_weights):
             left_out.append(path.name)

@@ -16,12 +16,13 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from ..checkpoint import StoredWeights
 from ..errors import UserError
 from ..initialization import draw_fresh
 from ..ranks import say, together
 from . import architectures
 from ._deferring import load_deferred
-from ._hub import fetch_side_files, load_in_turns, local_file
+from ._hub import fetch_side_files, is_checkpoint, load_in_turns, local_file
 from .architectures import UNQUANTIZE
 from .kernels import ATTENTION, fuse_kernels
 from .tuning import Trained, choose_trained
@@ -29,8 +30,6 @@ from .tuning import Trained, choose_trained
 
 def read_config(name: str) -> Any:
     def load(**options: Any) -> Any:
-        if Path(name, "manifest.json").exists():
-            raise UserError(f"{name} is a checkpoint. Pass it to --resume, or export it first.")
         if Path(name, "adapter_config.json").exists():
             raise UserError(f"{name} is an adapter. Pass a merged model, such as its run's model/.")
         if name.startswith(("/", ".")) and not Path(name).is_dir():
@@ -83,12 +82,14 @@ def open_model(
 
     torch.manual_seed(seed)  # All ranks draw the same for weights not in the file.
     with _showing_warnings():
-        if empty or shapes_only:
+        if empty or shapes_only or is_checkpoint(name):
             with together(_cannot_load(name), catch=Exception):
                 model = _skeleton(auto, config, **settings)
         else:
             model = _pretrained(auto, name, config, settings, needs_all=bool(trained.lora_rank))
-    if shapes_only and not empty:
+    if is_checkpoint(name):
+        _take_from_checkpoint(model, name)
+    elif shapes_only and not empty:
         untie_as_in_the_files(model)
     architectures.check_model(model)
     _say_what_is_left_out(source, model)
@@ -139,6 +140,23 @@ def _pretrained(
     _warn_of_old_format(name)
     _widen_buffers(model, auto, config)
     return model
+
+
+def _take_from_checkpoint(model: Any, folder: str) -> None:
+    """For a resume whose source is gone. Each weight is read when its unit is sharded."""
+    stored = StoredWeights(folder)
+    taken = set()
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        if name not in stored.blanks:
+            continue  # A further name of a tied weight.
+        if weight in taken:  # It was not tied after all, as in Flan-T5.
+            weight = torch.nn.Parameter(torch.empty_like(weight))
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, weight)
+        weight.read_values = lambda name=name: stored.read([name])[name]
+        taken.add(weight)
+    if model.can_generate():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
 
 
 def _widen_buffers(model: Any, auto: Any, config: Any) -> None:

@@ -84,20 +84,22 @@ def _end_ids(config: Any, tokenizer: Any) -> list[int]:
 
 
 def decoder_start(model: Any, tokenizer: Any) -> int:
-    """The token that the decoder reads first: for mBART, a summary's last."""
+    """The token that the decoder reads first. The model's configs get it too, if they lack it."""
     config = model.config
     if getattr(config, "decoder_start_token_id", None) is None and "t5" in config.model_type:
         config.decoder_start_token_id = config.pad_token_id
-        if model.generation_config.decoder_start_token_id is None:
-            model.generation_config.decoder_start_token_id = config.pad_token_id
     _, closing = frame(tokenizer, target=True)
-    last = closing[-1] if closing else tokenizer.eos_token_id
+    last = closing[-1] if closing else tokenizer.eos_token_id  # mBART starts with a summary's last.
     try:
         if hasattr(model, "prepare_decoder_input_ids_from_labels"):
             shifted = model.prepare_decoder_input_ids_from_labels(torch.tensor([[last, last]]))
-            return int(shifted[0, 0])
-        return int(config.decoder_start_token_id)
+            start = int(shifted[0, 0])
+        else:
+            start = int(config.decoder_start_token_id)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         raise UserError(
             f"{config.name_or_path} has no decoder_start_token_id. Set it in its config.json."
         ) from None
+    if model.generation_config.decoder_start_token_id is None:
+        model.generation_config.decoder_start_token_id = start
+    return start

@@ -1,7 +1,7 @@
 """Flags that cannot work together, and which of them gives way at a resume."""
 
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 
@@ -25,12 +25,13 @@ def gives_way(*names: str) -> Iterator[None]:
         raise Conflict(str(error), gives_way=names) from None
 
 
-def check_combinations(args: Namespace) -> None:
+def check_combinations(args: Namespace, inherited: Collection[str] = ()) -> None:
+    """`inherited` are the flags that only a resumed run's record asks for."""
     _check_data(args)
     _check_training(args)
     _check_sharding(args)
     _check_fsdp1(args)
-    _check_reports(args)
+    _check_reports(args, inherited)
 
 
 def _check_data(args: Namespace) -> None:
@@ -96,12 +97,15 @@ def _check_fsdp1(args: Namespace) -> None:
         )
 
 
-def _check_reports(args: Namespace) -> None:
+def _check_reports(args: Namespace, inherited: Collection[str]) -> None:
     if getattr(args, "rouge_examples", 0) and not find_spec("rouge_score"):
         raise UserError("ROUGE needs `pip install rouge-score`. Or pass --rouge-examples 0.")
     if args.tensorboard and not find_spec("tensorboard"):
         raise Conflict("--tensorboard needs `pip install tensorboard`.", gives_way=["tensorboard"])
-    for name in ("eval_only", "eval_first", "eval_every", "keep_best"):
+    need_evaluation = ["eval_only", "eval_first", "eval_every"]
+    if "keep_best" not in inherited:  # Else it goes on guarding the best of earlier commands.
+        need_evaluation.append("keep_best")
+    for name in need_evaluation:
         if getattr(args, name) and not args.run_validation:
             raise Conflict(
                 f"--no-run_validation rules out --{name.replace('_', '-')}. Drop one of them.",

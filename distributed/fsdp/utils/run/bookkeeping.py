@@ -44,6 +44,11 @@ def open_output_folder(
     Until the block ends, a signal does not kill a rank: it leads to a save, and then to an exit.
     """
     _check_all_is_saved(state)
+    if state.step > last_step and not args.eval_only:
+        say(
+            f"warning: the checkpoint is at step {state.step}, past the limit of {last_step}, so "
+            "nothing is trained. Raise --max-steps or --epochs, or --resume an earlier checkpoint."
+        )
     args = replace(args, resume=resumed)
     with Saver(
         state,
@@ -59,6 +64,10 @@ def open_output_folder(
         export_options=ExportOptions(
             dtype=DTYPES[args.export_dtype], shard_size=args.export_shard_size, merge=args.merge
         ),
+        notes={
+            "competes": bool(args.keep_best) and args.run_validation,
+            "flags": _flags_to_remember(args),
+        },
     ) as saver:
         if not args.eval_only:
             write_record(args, state.model.config, identity, state.step)
@@ -77,6 +86,12 @@ def open_output_folder(
             mesh = make_mesh(args.device, args.shard_size)
             stopping.bound_collectives(dist.group.WORLD, *mesh.get_all_groups())  # type: ignore[arg-type]
             yield Bookkeeper(args, state, saver, reporter, last_step=last_step)
+
+
+def _flags_to_remember(args: Flags) -> dict[str, Any]:
+    """With these, a checkpoint resumes rightly without its run's folder."""
+    flags = args.origin.flags
+    return {name: flags[name] for name in flags if name not in args.origin.automatic}
 
 
 def _check_all_is_saved(state: TrainState) -> None:
@@ -129,6 +144,9 @@ class Bookkeeper:
         )
         self._clock = done.ended
         self._signal = done.signal
+        if done.trouble:  # One of these now raises it, on all ranks.
+            self._saver.check()
+            self._reporter.check()
         metrics = done.metrics
         if args.track_memory:
             metrics["peak_memory_bytes"] = done.peak_memory
@@ -141,9 +159,6 @@ class Bookkeeper:
                 f"hint: the GPUs mostly wait, and have memory to spare. Raise --batch-size from "
                 f"{args.batch_size}; docs/tuning.md has recipes."
             )
-        if done.trouble:  # One of these now raises it, on all ranks.
-            self._saver.wait()
-            self._reporter.check()
         return metrics
 
     def log(self, metrics: Metrics) -> None:
@@ -169,7 +184,7 @@ class Bookkeeper:
     def evaluation_due(self) -> bool:
         args = self._args
         step = self._state.step
-        if self._reporter.validation_loss(step) is not None:
+        if not args.run_validation or self._reporter.validation_loss(step) is not None:
             return False
         if step == 0:
             return args.eval_first and self._last_step > 0

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 from ..data import Sources
 from ..mixed_precision import DTYPES, Precision
 from ..models.tuning import Trained
-from .parsing import at_least, flag
+from .parsing import OneOrMore, at_least, flag
 from .stopping import DEFAULT_TIMEOUT
 
 _count = at_least(0)
@@ -76,8 +76,11 @@ class Flags:
 
     model: str = flag(None, "hub id or folder (%(default)s)", section="model and data")
     from_scratch: bool = flag(False, "fresh weights: read only config and tokenizer")
-    train_data: str | None = flag(None, "file, folder or hub data set (the built-in corpus)")
-    val_data: str | None = flag(None, "likewise (5%% of the training data, 500 examples at most)")
+    train_data: str | tuple[str, ...] | None = flag(None,
+        "file, folder, pattern or hub data set; repeat it for more (the built-in corpus)",
+        action=OneOrMore)
+    val_data: str | tuple[str, ...] | None = flag(None,
+        "likewise (5%% of the training data, 500 examples at most)", action=OneOrMore)
     dataset_config: str | None = flag(None, "the config of a hub data set")
     train_split: str | None = flag(None, "the split of --train-data (train)")
     val_split: str | None = flag(None, "the split of --val-data (validation)")

@@ -70,6 +70,44 @@ def require_shared(output_dir: Path) -> None:
         )
 
 
+def require_renames(output_dir: Path) -> None:
+    """Each save ends by renaming a folder, which a mounted bucket cannot do."""
+    with together(
+        f"cannot rename a folder in {output_dir}: {{}}. Saves need that: pass an --output-dir on "
+        "an ordinary file system."
+    ):
+        if dist.get_rank() == 0:
+            checkpoints = output_dir / "checkpoints"  # Which may be a link to another disk.
+            where = checkpoints if checkpoints.is_dir() else output_dir
+            with tempfile.TemporaryDirectory(prefix=".probe-", dir=where) as scratch:
+                draft = Path(scratch, "draft")
+                draft.mkdir()
+                (draft / "file").touch()
+                draft.rename(draft.with_name("named"))
+
+
+class Ownership:
+    """A mark in the folder, by which a run notices that it was deleted under it. For rank 0."""
+
+    def __init__(self, output_dir: Path):
+        self._file = output_dir / ".owner"
+        self._mark = secrets.token_hex(8)
+        self._file.write_text(self._mark)
+
+    def is_lost(self) -> bool:
+        try:
+            return self._file.read_text(errors="replace") != self._mark
+        except FileNotFoundError:
+            return True
+
+    def require(self) -> None:
+        if self.is_lost():
+            raise UserError(
+                f"{self._file.parent} was deleted or replaced, and may now be another run's. This "
+                "run stops, and writes nothing more there."
+            )
+
+
 def set_aside(path: Path, output_dir: Path) -> None:
     """Get something out of the way without deleting it. For rank 0, as are the functions below."""
     aside = output_dir / "set-aside"

@@ -58,6 +58,8 @@ def choose_device(name: str) -> torch.device:
     gpus = torch.cuda.device_count()
     if name == "cpu" or (name == "auto" and gpus == 0):
         return torch.device("cpu")
+    if _each_rank_sees_only_its_own_gpu():
+        return torch.device("cuda", 0)
     with together():
         if local_ranks() > gpus:
             raise UserError(
@@ -65,6 +67,16 @@ def choose_device(name: str) -> torch.device:
                 "its own: lower --nproc_per_node, or pass --device cpu."
             )
     return torch.device("cuda", local_rank())
+
+
+def _each_rank_sees_only_its_own_gpu() -> bool:
+    """As under `srun --gpus-per-task=1`, where all of them may have the number 0."""
+    seen = None
+    if torch.cuda.device_count() == 1:
+        uuid = str(torch.cuda.get_device_properties(0).uuid) if torch.version.cuda else None
+        seen = socket.gethostname(), uuid or os.environ.get("CUDA_VISIBLE_DEVICES")
+    everyone = gather(seen)
+    return None not in everyone and len(set(everyone)) == len(everyone)
 
 
 def use_device(device: torch.device) -> None:
@@ -79,6 +91,9 @@ def join() -> tuple[dist.Store, int, int]:
     with suppress(ValueError):  # macOS has a lower cap than it reports.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if _tasks() > 1 and {"SLURM_PROCID", "MASTER_ADDR", "MASTER_PORT"} <= set(os.environ):
+        os.environ.setdefault("RANK", os.environ["SLURM_PROCID"])
+        os.environ.setdefault("WORLD_SIZE", str(_tasks()))
     if "RANK" not in os.environ and _tasks() > 1:
         sys.exit(f"error: these {_tasks()} tasks would each train alone. {_HOW_TO_LAUNCH}")
     if "RANK" in os.environ and {"WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} - set(os.environ):

@@ -69,7 +69,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     try:
         fields = json.loads((folder / "manifest.json").read_text())
         version = fields["format"]
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
     if fields.pop("checksum", None) != _own_checksum(fields):
         return None

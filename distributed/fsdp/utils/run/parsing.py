@@ -1,6 +1,7 @@
 """From a dataclass of flags to a parser, and from a command line to its values."""
 
 import argparse
+import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import Field, dataclass, field, fields
@@ -43,6 +44,16 @@ def at_least(low: float, kind: type = int, high: float = 2**63 - 1) -> Callable[
         return value
 
     return number
+
+
+class OneOrMore(argparse.Action):
+    """A flag that is given once has its value, and one that is repeated a list of them."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option: Any = None) -> None:
+        earlier = getattr(namespace, self.dest) or []
+        values = [earlier, value] if isinstance(earlier, str) else [*earlier, value]
+        values = list(dict.fromkeys(values))
+        setattr(namespace, self.dest, values if len(values) > 1 else value)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -89,11 +100,15 @@ class Command(Generic[_Flags]):
         spelling = _spelling(declared)
         if isinstance(declared.default, bool) and isinstance(value, bool):
             return value
-        if isinstance(value, list):
+        if isinstance(value, list) and declared.metadata.get("nargs") not in (None, "?"):
             words = [spelling, *map(str, value)]
+        elif isinstance(value, list) and declared.metadata.get("action") in (OneOrMore, "append"):
+            words = [f"{spelling}={one}" for one in value]
+        elif isinstance(value, list | dict):
+            words = [f"{spelling}={json.dumps(value)}"]
         else:
             words = [f"{spelling}={value}"]
-        return _given(make_parser([declared], None, {}), words)[name]
+        return _given(make_parser([declared], None, {}), words).get(name)
 
 
 def parse_command(

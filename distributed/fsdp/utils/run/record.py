@@ -37,6 +37,18 @@ def recorded_flags(folder: Path) -> dict[str, Any]:
     return gather(flags)[0]
 
 
+def first_checkpoint(folder: Path) -> Path | None:
+    """The checkpoint of another folder that this folder's run began from, if any."""
+    path = folder / "run.json"
+    found = None
+    with together(f"cannot read {path}: {{}}. Mend it.", catch=Exception):
+        if dist.get_rank() == 0 and path.is_file():
+            named = json.loads(path.read_text()).get("checkpoint")
+            if named and Path(named).parent.resolve() != (folder / "checkpoints").resolve():
+                found = Path(named)
+    return gather(found)[0]
+
+
 def write_record(args: Flags, config: Any, identity: Manifest, step: int) -> None:
     """`flags` are always the latest. The first start is at the top, and later ones in `resumes`."""
     path = args.output_dir / "run.json"
@@ -55,7 +67,7 @@ def write_record(args: Flags, config: Any, identity: Manifest, step: int) -> Non
             "validation": identity["validation"],
         },
     }
-    with together(f"cannot write {path}: {{}}. Free some space."):
+    with together(f"cannot update {path}: {{}}. Free some space, or mend it.", catch=Exception):
         if dist.get_rank() != 0:
             return
         start = _describe_start(args, step)

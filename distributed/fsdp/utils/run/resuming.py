@@ -1,8 +1,10 @@
 """Find the checkpoint that a run goes on from, refuse one of another run, and load it."""
 
 import json
+import os
 import re
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,17 @@ from .. import checkpoint
 from ..data import Splits
 from ..errors import UserError
 from ..initialization import values_of
+from ..models._hub import is_checkpoint
 from ..models.architectures import HARMLESS
+from ..models.opening import read_config
 from ..models.tuning import describe_lora
 from ..ranks import gather, say, together
 from .flags import Flags
 from .folder import locked
-from .manifest import Manifest, find_damage, read_manifest
-from .record import recorded_flags
+from .manifest import Manifest, find_damage, publish, read_manifest
+from .record import first_checkpoint, recorded_flags
 
+_START = "--model (its starting weights)"
 _TOKENS = "--train-data (as tokenized)"
 # Config entries that say where a model came from or how it was used, and not what it computes.
 _PROVENANCE = {
@@ -45,23 +50,52 @@ def run_folder(resume: Path | str | bool, output_dir: Path | str | None) -> Path
     named = Path(resume)
     found = None
     if dist.get_rank() == 0:
-        if (named / "run.json").exists() or (named / "checkpoints").is_dir():
+        if os.path.exists(named / "run.json") or os.path.isdir(named / "checkpoints"):
             found = named
-        elif named.resolve().parent.name == "checkpoints":
-            found = named.resolve().parent.parent
+        else:  # Either `checkpoints` or the named path itself may be a link.
+            for path in (named.resolve(), named.absolute()):
+                if path.parent.name == "checkpoints":
+                    found = path.parent.parent
     return gather(found)[0]
 
 
-def resumed_batch_size(resume: Path | bool | None, folder: Path | None) -> int | None:
-    """The global batch size of the checkpoint that --resume names, or of any in its run."""
-    size = None
+def flags_to_resume_with(resume: Path | bool, folder: Path | None) -> dict[str, Any]:
+    """Those of the run's record. Without one, those that a checkpoint has of it."""
+    if folder and (flags := recorded_flags(folder)):
+        return flags
+    manifest = None
     with together():
-        if dist.get_rank() == 0 and isinstance(resume, Path):
-            size = saved_batch_size(resume)
-        if dist.get_rank() == 0 and folder:
-            for other in list_checkpoints(folder):
-                size = size or saved_batch_size(other)
-    return gather(size)[0]
+        if dist.get_rank() == 0:
+            named = [resume] if isinstance(resume, Path) else []
+            newest_first = list_checkpoints(folder)[::-1] if folder else []
+            manifest = next(filter(None, map(read_manifest, named + newest_first)), None)
+    manifest = gather(manifest)[0]
+    if manifest is None:
+        return {}
+    if "flags" in manifest:
+        say("warning: the run's run.json is not there, so its flags come from the checkpoint.")
+        return manifest["flags"]
+    say(
+        "warning: the run's run.json is not there. Each flag that is not given has its default, "
+        "--lr too. Give all of the run's flags."
+    )
+    return {"global_batch_size": manifest["run"]["--global-batch-size"]}
+
+
+def model_to_resume_with(model: str, resume: Path | bool, output_dir: Path) -> str:
+    """`model` or, if that is gone, the checkpoint, which has all of a full fine-tune."""
+    has_weights = any(glob(f"*.{kind}", root_dir=model) for kind in ("safetensors", "bin"))
+    if all(gather(has_weights)):
+        return model
+    if not Path(model).is_absolute():
+        with suppress(UserError):
+            read_config(model)
+            return model  # The hub has it.
+    chosen = choose_checkpoint(output_dir, resume, eval_only=False, dry_run=True)
+    if chosen is None:
+        return model
+    say(f"{model} has no weights here, so the model and its tokenizer come from {chosen}.")
+    return str(chosen)
 
 
 def saved_batch_size(checkpoint: Path | None) -> int | None:
@@ -86,6 +120,8 @@ def choose_checkpoint(
 ) -> Path | None:
     """The sound checkpoint that --resume asks for: of a run's folder, the newest."""
     with nullcontext() if dry_run else locked(output_dir):
+        if not (eval_only or dry_run):
+            _name_finished_draft(output_dir)
         if not resume:
             chosen = None
         elif resume is True:
@@ -100,6 +136,17 @@ def choose_checkpoint(
         if not (eval_only or dry_run):
             require_unused(output_dir, chosen)
     return chosen
+
+
+def _name_finished_draft(output_dir: Path) -> None:
+    """A kill or a failure may have come between a save's last byte and its name."""
+    draft = output_dir / "checkpoints" / ".partial"
+    with together(f"cannot rename the finished save {draft}: {{}}. Move it to another disk."):
+        manifest = read_manifest(draft) if dist.get_rank() == 0 else None
+        if manifest and find_damage(draft) is None:
+            folder = draft.with_name(f"step-{manifest['step']:08d}")
+            if not folder.exists():
+                publish(draft, folder)
 
 
 def require_unused(output_dir: Path, resumed: Path | None) -> None:
@@ -136,6 +183,14 @@ def _newest_sound(output_dir: Path, required: bool) -> Path | None:
             f"all checkpoints in {output_dir} are damaged. Restore one, or start over "
             "in another --output-dir."
         )
+    started_from = first_checkpoint(output_dir)
+    if started_from:
+        if damage := _damage(started_from):
+            raise UserError(
+                f"{output_dir} has no checkpoint yet, and began from {started_from}: {damage}. "
+                "Name that with --resume."
+            )
+        return started_from
     if required:
         raise UserError(f"{output_dir} has no checkpoint to evaluate. Check --output-dir.")
     say(f"{output_dir} has no checkpoint yet: starting from step 0.")
@@ -171,8 +226,10 @@ def describe_run(
     embeddings = values_of(model.get_input_embeddings().weight)
     # A few values tell apart two pretrained models of one shape, wherever they are stored.
     sample = "fresh" if embeddings.is_meta else embeddings[-1, :4].tolist()
+    if is_checkpoint(model.config.name_or_path):  # It stands in for the source, and knows them.
+        sample = (read_manifest(Path(model.config.name_or_path)) or {})["run"][_START]
     return {
-        "--model (its starting weights)": sample,
+        _START: sample,
         "--max-length": max_length,
         _TOKENS: data_digest,
         "--seed": seed,
@@ -232,7 +289,7 @@ def _is_tokenized_anew(folder: Path, saved_run: Manifest, run: Manifest) -> bool
     if run["train"]["kind"] != "text":
         return True
     recorded = recorded_flags(folder.parent.parent).get("train_data")
-    return recorded is not None and run["train"]["name"].startswith(recorded)
+    return isinstance(recorded, str) and run["train"]["name"].startswith(recorded)
 
 
 def _what_it_computes(config: Any) -> dict[str, Any]:

@@ -14,9 +14,10 @@ import torch.distributed as dist
 
 from .. import checkpoint
 from ..models import tuning
+from ..models._hub import is_checkpoint
 from ..ranks import gather, host_group, say, together
 from .exporting import ExportOptions, export, write_side_files
-from .folder import locked, require_shared, set_aside
+from .folder import Ownership, locked, require_renames, require_shared, set_aside
 from .manifest import Manifest, checksum, find_damage, publish, read_manifest, sync, write_manifest
 from .pruning import name_the_best, prune
 from .resuming import list_checkpoints, require_unused
@@ -39,7 +40,9 @@ class Saver(ExitStack):
         keep_best: int | None = None,
         eval_only: bool = False,
         export_options: ExportOptions | None = None,
+        notes: Manifest | None = None,
     ):
+        """`notes` go into each manifest."""
         super().__init__()
         self._state = state
         self._tokenizer = tokenizer
@@ -52,6 +55,8 @@ class Saver(ExitStack):
         self._eval_only = eval_only
         self._export_options = export_options
         self._failure = f"cannot write to {self._folder}: {{}}. Make room there, and --resume."
+        self._notes = {"competes": bool(keep_best), **(notes or {})}
+        self._ownership: Ownership | None = None
         self._saved_step: int | None = None
         self._pending: Future[None] | None = None
         # On a group of the main thread, a writer's collectives would interleave with others.
@@ -70,6 +75,10 @@ class Saver(ExitStack):
 
     def _take_over(self, resumed: Path | None) -> None:
         require_unused(self._output_dir, resumed)  # Another run may have come since the first look.
+        require_renames(self._output_dir)
+        with together(self._failure):
+            if dist.get_rank() == 0:
+                self._ownership = Ownership(self._output_dir)
         if resumed and resumed.resolve().parent == self._folder.resolve():
             self._saved_step = self._state.step
             with together(self._failure):
@@ -114,6 +123,7 @@ class Saver(ExitStack):
             "interim": interim,
             "validation_loss": _known(validation_loss),
             "run": self._identity,
+            **self._notes,
         }
         self._in_turn(partial(self._write, tensors, about))
 
@@ -128,11 +138,24 @@ class Saver(ExitStack):
             return
         self.save(validation_loss)
         self.wait()
+        self.check()
         export(self._state, self._tokenizer, self._output_dir, self._export_options)
 
     def failed(self) -> bool:
-        """Whether `wait` is known to raise."""
+        """Whether `check` is known to raise."""
+        if self._ownership and self._ownership.is_lost():
+            return True
         return bool(self._pending and self._pending.done() and self._pending.exception())
+
+    def check(self) -> None:
+        """Raise on all ranks if the last save failed, or the folder is no longer this run's."""
+        self.wait()
+        with together(self._failure):
+            self._require_ownership()
+
+    def _require_ownership(self) -> None:
+        if self._ownership:
+            self._ownership.require()
 
     def wait(self) -> None:
         """Return once the last save is on the disk, or raise its error."""
@@ -157,6 +180,7 @@ class Saver(ExitStack):
 
     def _amend(self, step: int, validation_loss: float | None) -> None:
         with together(self._failure, group=self._group):
+            self._require_ownership()
             manifest = read_manifest(self._path(step)) if dist.get_rank() == 0 else None
             # A loss that it has, perhaps on other data, may be why it is kept.
             if manifest and manifest["validation_loss"] is None:
@@ -178,11 +202,14 @@ class Saver(ExitStack):
             with together(self._failure, group=self._group):
                 if dist.get_rank() == 0:
                     self._publish(draft, about | {"files": files})
-        finally:
-            if dist.get_rank() == 0:
+        except Exception:
+            # Half a save is of no use, and may have filled the disk. A finished one stays.
+            if self._ownership and not self._ownership.is_lost() and not read_manifest(draft):
                 shutil.rmtree(draft, ignore_errors=True)
+            raise
 
     def _start_draft(self, draft: Path) -> None:
+        self._require_ownership()
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         write_side_files(self._state.model, self._tokenizer, draft)
@@ -202,13 +229,18 @@ class Saver(ExitStack):
         return sums
 
     def _publish(self, draft: Path, about: Manifest) -> None:
+        self._require_ownership()
         write_manifest(draft, about)
         if damage := find_damage(draft, share=slice(0)):  # Rank 0 may not have seen all files.
             raise OSError(damage)
         log = self._output_dir / "metrics.jsonl"
         if log.exists():
             sync(log)  # A resume counts on the lines up to this step.
-        publish(draft, self._path(about["step"]))
+        folder = self._path(about["step"])
+        publish(draft, folder)
+        config: Any = self._state.model.config
+        if is_checkpoint(config.name_or_path):  # That one has the side files, and may now go.
+            config.name_or_path = str(folder)
         self._prune()
 
 

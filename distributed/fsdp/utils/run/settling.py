@@ -5,6 +5,7 @@ import os
 import secrets
 import time
 from argparse import Namespace
+from collections.abc import Collection
 from datetime import date
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from ..data.files import is_pattern
 from ..errors import UserError
 from ..mixed_precision import DTYPES, choose_precision
+from ..models._hub import is_checkpoint
 from ..models.architectures import default_prefix
 from ..models.opening import input_length, read_config
 from ..ranks import gather, local_ranks, say
@@ -22,8 +24,7 @@ from ._conflicts import Conflict, check_combinations, gives_way
 from .flags import Flags, Origin
 from .launching import choose_device
 from .parsing import Command
-from .record import recorded_flags
-from .resuming import resumed_batch_size, run_folder
+from .resuming import flags_to_resume_with, model_to_resume_with, run_folder
 
 _Flags = TypeVar("_Flags", bound=Flags)
 _Values = dict[str, Any]
@@ -47,7 +48,7 @@ def settle_flags_on_all_ranks(command: Command[_Flags]) -> _Flags:
     resumed = run_folder(given["resume"], given.get("output_dir")) if "resume" in given else None
     if resumed and given["resume"] in (True, resumed):
         given.setdefault("output_dir", resumed)
-    recorded = _recall(command, resumed) if resumed else {}
+    recorded = _recall(command, given["resume"], resumed) if "resume" in given else {}
     if "epochs" in given or "max_steps" in given:  # Either replaces both of the recorded limits.
         given = {"epochs": None, "max_steps": None} | given
     if "val_data" in given and given["val_data"] != recorded.get("val_data"):
@@ -55,9 +56,11 @@ def settle_flags_on_all_ranks(command: Command[_Flags]) -> _Flags:
 
     asked, args = _settle_without_conflicts(command.defaults, recorded, given)
     if args.global_batch_size is None:
-        args.global_batch_size = resumed_batch_size(args.resume, resumed)
-    if args.global_batch_size is None:
         args.global_batch_size = args.batch_size * args.ranks
+    if is_checkpoint(args.model):
+        raise UserError(f"{args.model} is a checkpoint. Pass it to --resume, or export it first.")
+    if args.model == recorded.get("model") and not getattr(args, "lora_rank", None):
+        args.model = model_to_resume_with(args.model, args.resume, args.output_dir)
     settle_for_model(args)
     warn_of_idle_offload(args)
     args.grad_norm_type = float(args.grad_norm_type)
@@ -78,25 +81,34 @@ def _with_absolute_paths(given: _Values) -> _Values:
     """So that the working folder matters no more. Hub ids stay as they are."""
     given = dict(given)
     for name in given.keys() & {"model", "train_data", "val_data"}:
-        path = os.path.expanduser(given[name])
-        if os.path.exists(path) or is_pattern(path):
-            given[name] = os.path.abspath(path)
+        if isinstance(given[name], list):
+            sources = list(dict.fromkeys(map(_absolute_if_local, given[name])))
+            given[name] = sources if len(sources) > 1 else sources[0]
+        else:
+            given[name] = _absolute_if_local(given[name])
     for name in given.keys() & {"output_dir", "resume"}:
         if given[name] is not True:
             given[name] = Path(os.path.abspath(os.path.expanduser(given[name])))
     return given
 
 
-def _recall(command: Command[_Flags], folder: Path) -> _Values:
+def _absolute_if_local(source: str) -> str:
+    path = os.path.expanduser(source)
+    return os.path.abspath(path) if os.path.exists(path) or is_pattern(path) else source
+
+
+def _recall(command: Command[_Flags], resume: Path | bool, folder: Path | None) -> _Values:
+    """The resumed run's flags, with the checks and the types that given ones get."""
     recalled = {}
-    for name, value in recorded_flags(folder).items():
+    for name, value in flags_to_resume_with(resume, folder).items():
         if name not in command.defaults or name in _THIS_TIME_ONLY:
             continue
         try:
             recalled[name] = None if value is None else command.reparse(name, value)
         except UserError as error:
             if name not in command.given:
-                raise UserError(f"in {folder / 'run.json'}, {error} Mend it there.") from None
+                fix = "Mend it there, or give that flag."
+                raise UserError(f"in the run.json of {folder or resume}, {error} {fix}") from None
     return recalled
 
 
@@ -113,7 +125,7 @@ def _settle_without_conflicts(
         asked = defaults | inherited | given
         args = Namespace(**asked)
         try:
-            settle_hardware(args)
+            settle_hardware(args, inherited)
             return asked, args
         except Conflict as conflict:
             yielding = [name for name in conflict.gives_way if name in inherited]
@@ -122,14 +134,14 @@ def _settle_without_conflicts(
             del inherited[yielding[0]]
 
 
-def settle_hardware(args: Namespace) -> None:
+def settle_hardware(args: Namespace, inherited: Collection[str] = ()) -> None:
     """Put the device, the ranks, the precision and what follows from them into `args`."""
     if args.dry_run is True:
         args.dry_run = dist.get_world_size()
     args.ranks = args.dry_run or dist.get_world_size()
     with gives_way("device"):
         args.device = _planned_device(args) if args.dry_run else choose_device(args.device)
-    check_combinations(args)
+    check_combinations(args, inherited)
     args.shard_size = _shard_size(args)
     with gives_way("reduce_dtype", "precision"):
         args.precision = choose_precision(args.precision, args.reduce_dtype, args.device)
