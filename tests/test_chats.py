@@ -302,6 +302,7 @@ def test_a_trip_through_datasets_or_parquet_changes_nothing(marked, tmp_path, mi
         (chat(says("user", [{"type": "image"}]), "x"), PLAIN, "part of type image"),
         (chat({"speaker": "user", "text": "q"}, "x"), PLAIN, '"role"'),
         (chat(SYSTEM, "x", system="other"), PLAIN, "system column and its system message differ"),
+        (chat("q", "x", tools=[{"name": "\ud800"}]), WITH_TOOLS, "half of a"),
         ({"messages": "hello"}, PLAIN, "no JSON"),
         ({"prompt": None, "completion": "x"}, PLAIN, "no prompt"),
         ({"instruction": " ", "output": "x"}, PLAIN, "instruction is empty"),

@@ -486,6 +486,7 @@ def test_ready_tokens_train_as_they_are(lab, suffix):
         ([-1], "-1 is not"),
         ([1.5], "integers"),
         ("1 2", "integers"),
+        (["\ud800"], "integers"),
     ],
 )
 def test_ready_tokens_are_checked(lab, ids, words):

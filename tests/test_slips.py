@@ -320,6 +320,7 @@ def test_the_record_gets_the_checks_that_flags_get(lab):
 
     resume_with(sharding="ful").refused("run.json", "--sharding: invalid choice")
     resume_with(batch_size=0).refused("--batch-size: must be 1 or more")
+    resume_with(model="\ud800").refused("--model")
     resume_with(async_save="no").refused("--async-save")
     resume_with(lr="1e-4", lr_schedule="constant").ok()
     assert read_log(out)[-1]["lr"] == 1e-4

@@ -6,6 +6,7 @@ from typing import Any
 from ..errors import UserError
 from .formats import MAX_RECORD, Number
 
+HALF_A_PAIR = "holds half of a \\u escape pair. Mend or remove it"
 Row = list[tuple[str, Any]]  # Names and cells. A name may come twice.
 
 
@@ -41,9 +42,12 @@ def sentences(row: Row, column: str, place: str) -> list[str]:
 def flaw_of(text: str) -> str | None:
     if len(text) > MAX_RECORD:
         return f"is over {MAX_RECORD:,} characters. Split it"
-    if not text.isascii() and re.search("[\ud800-\udfff]", text):
-        return "holds half of a \\u escape pair. Mend or remove it"
-    return None
+    return HALF_A_PAIR if has_half_a_pair(text) else None
+
+
+def has_half_a_pair(text: str) -> bool:
+    """JSON can spell one, but it is no character, and no tokenizer takes it."""
+    return not text.isascii() and bool(re.search("[\ud800-\udfff]", text))
 
 
 def as_python(value: Any) -> Any:

@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 from ..errors import UserError
+from ._cells import HALF_A_PAIR, has_half_a_pair
 from ._chats import Chat, Message
 from .batching import IGNORE
 from .encoding import encode_after
@@ -74,7 +75,7 @@ class Template:
     def render(self, messages: list[Message], *, to_answer: bool, **settings: Any) -> str:
         try:
             source = self._tokenizer.get_chat_template(tools=settings.get("tools"))
-            return self._tokenizer.apply_chat_template(
+            text = self._tokenizer.apply_chat_template(
                 messages,
                 chat_template=_on_day(source, self._today),
                 tokenize=False,
@@ -86,6 +87,9 @@ class Template:
             raise UserError(
                 f"the chat template fails: {cause}. Mend the row, or pass another --chat-template."
             ) from None
+        if has_half_a_pair(text):  # In a tool's description, say.
+            raise UserError(f"it {HALF_A_PAIR}.")
+        return text
 
     def tokenize(self, chat: Chat, limit: int) -> Tokenized:
         """One example, as long as each prompt goes on from the text so far; else a new one."""

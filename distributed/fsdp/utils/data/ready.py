@@ -116,7 +116,7 @@ def _as_integer_lists(column: Any, name: str, where: str) -> pa.Array:
         if pa.types.is_floating(column.type.value_type) or pc.list_flatten(column).null_count:
             raise TypeError
         return column.cast(pa.list_(pa.int64()))
-    except (TypeError, AttributeError, pa.ArrowException):
+    except (TypeError, ValueError, AttributeError, pa.ArrowException):
         raise UserError(f"{where}: {name} is not a list of integers in every row.") from None
 
 

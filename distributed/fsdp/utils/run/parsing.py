@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import Field, dataclass, field, fields
@@ -29,6 +30,7 @@ def flag(default: Any, help: str, **options: Any) -> Any:
 def _text(value: str) -> str:
     if not value.strip():
         raise argparse.ArgumentTypeError("is empty, as from an unset shell variable")
+    os.fsencode(value)  # It refuses half of a \u escape pair, which a record could hold.
     return value
 
 
