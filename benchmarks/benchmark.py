@@ -15,7 +15,8 @@ from statistics import median
 
 import torch
 
-_SOURCE = Path(__file__).parent.parent / "distributed" / "fsdp"
+_ROOT = Path(__file__).parent.parent
+_SOURCE = _ROOT / "distributed" / "fsdp"
 _WORK = {  # Rows of the data, and flags.
     "t5": (128, "--model google-t5/t5-small --max-length 512 --batch-size 4"),
     "bert": (40, "--model google-bert/bert-base-uncased --max-length 128 --batch-size 4"),
@@ -36,7 +37,7 @@ _OPTIONS = [
     "--compile",
 ]
 _GPU_OPTIONS = ["--precision fp32", "--reduce-dtype bf16", "--cpu-offload", "--activation-offload"]
-_BASELINES = ["plain", "tutorial", "trainer"]
+_BASELINES = ["plain", "compiled", "tutorial", "trainer"]
 _GIB = 2**30
 Result = dict[str, float]
 
@@ -49,7 +50,7 @@ def _run(contender: str, family: str, args: argparse.Namespace, extra: str = "")
             sample.write_bytes(b"".join(islice(file, args.rows or rows)))
         words = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
         words += ["--local-addr=127.0.0.1", f"--nproc-per-node={args.ranks}"]
-        words += [str(Path(__file__).with_name("contenders.py")), contender, family, *flags.split()]
+        words += [str(_ROOT / "tools" / "racing.py"), contender, family, *flags.split()]
         words += ["--train-data", str(sample), "--val-data", str(sample), "--no-run_validation"]
         words += ["--epochs", str(args.epochs), "--output-dir", f"{scratch}/out"]
         # torchrun would leave a lone rank all cores, and give one of several only one.
@@ -83,13 +84,14 @@ def _header(*cells: str) -> None:
 def _compare(args: argparse.Namespace) -> None:
     sharded = torch.cuda.is_available() and args.ranks > 1
     labels = {"ours": "ours", "plain": "plain FSDP2", "tutorial": "tutorial's recipe"}
+    labels["compiled"] = "plain FSDP2, compiled"
     labels["trainer"] = f"Trainer ({'FSDP2' if sharded else 'DDP, not sharded'})"
     _header("Work", "Run", "Seconds", "Ours is faster by", "Share of the limit", "Peak GiB")
     for family in args.families:
         names = [name for name in ["ours", *args.against] if name != "tutorial" or family == "t5"]
         rounds = []
         for turn in range(args.rounds):  # Reversing the order cancels a drift in the machine.
-            order = names[:: -1 if turn % 2 else 1]
+            order = reversed(names) if turn % 2 else names
             rounds.append({name: _run(name, family, args) for name in order})
         limit = _run("matmul", family, args)["rate"]
         for name in names:
@@ -115,7 +117,9 @@ def _options(args: argparse.Namespace) -> None:
         options = ["", *args.options]
     size = int(_WORK[family][1].split()[-1]) * args.ranks
     options = [option.format(global_batch=size) for option in options]
-    rounds = [{x: _run("ours", family, args, x) for x in options} for _ in range(args.rounds)]
+    rounds = []
+    for _ in range(args.rounds):
+        rounds.append({option: _run("ours", family, args, option) for option in options})
     _header("Option", "Time, against the default", "Peak GiB")
     for option in options:
         ratios = [results[option]["seconds"] / results[""]["seconds"] for results in rounds]
@@ -129,7 +133,8 @@ def _scaling(args: argparse.Namespace) -> None:
     counts = [count for count in (1, 2, 4, 8) if count <= args.ranks]
     results = []
     _header("Ranks", "State per rank, MiB", "Against an even share", "Peak GiB")
-    for args.ranks in counts:
+    for ranks in counts:
+        args.ranks = ranks
         result = _run("ours", args.families[0], args)
         results.append(result)
         even = result["state"] * args.ranks / results[0]["state"]

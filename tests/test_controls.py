@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from functools import partial
 
-from utils.run import cpu, metrics, plan
+from utils.run import cpu, plan
 
 import pytest
 import torch
@@ -311,18 +311,30 @@ def test_flops_equal_pytorch_s_counter(lab, family):
     )
 
 
-def _fake_peak(_):
-    patch.setattr(metrics, "peak_flops", lambda *_: 1e9)
-
-
 def test_mfu_counts_the_same_work_on_any_ranks(lab):
     flags = "--max-steps 1 --global-batch-size 8"
-    one, two = (read_log(lab.train("t5", flags, ranks=n, probe=_fake_peak).out)[0] for n in (1, 2))
+    known = f"{flags} --peak-tflops 0.001"
+    one, two = (read_log(lab.train("t5", known, ranks=n).out)[0] for n in (1, 2))
     assert one["mfu"] * one["step_seconds"] == pytest.approx(one["flops"] / 1e9)
     assert two["mfu"] * two["step_seconds"] == pytest.approx(one["flops"] / 2e9)
     assert "mfu" not in read_log(lab.train("t5", flags, ranks=1).out)[0]
-    assert flops.peak_flops("NVIDIA H100 80GB HBM3", torch.bfloat16) == 989e12
-    assert flops.peak_flops("NVIDIA RTX A1000", torch.bfloat16) is None
+
+
+def test_a_card_s_peak_follows_from_its_whole_name():
+    peaks = {
+        "NVIDIA H100 80GB HBM3": 989e12,
+        "NVIDIA H100 PCIe": 756e12,
+        "NVIDIA GH200 480GB": 989e12,
+        "NVIDIA H800": 989e12,
+        "NVIDIA H20": 148e12,
+        "NVIDIA B200": 2250e12,
+        "NVIDIA GeForce RTX 4090": 165e12,
+        "AMD Instinct MI300X": 1307e12,
+        "NVIDIA A100-SXM4-40GB MIG 1g.5gb": None,
+        "NVIDIA GeForce RTX 4090 Laptop GPU": None,
+        "NVIDIA RTX A1000": None,
+    }
+    assert {name: flops.peak_flops(name, torch.bfloat16) for name in peaks} == peaks
 
 
 def _graphs(script):
@@ -354,6 +366,29 @@ def test_compile_keeps_the_result_and_the_names(lab, backend):
 def _graphs_without_codegen(script):
     _compile_with("eager")
     return _graphs(script)
+
+
+def _compiled_shapes(_):
+    """For each graph, whether all of its inputs have fixed sizes."""
+    fixed = []
+
+    def backend(graph, inputs):
+        fixed.append(not any(isinstance(size, torch.SymInt) for size in inputs))
+        return graph.forward
+
+    _compile_with(backend)
+    return fixed
+
+
+def test_packed_text_is_compiled_for_its_shapes_and_uneven_rows_for_any(lab):
+    def graphs(flags):
+        flags += " --compile --batch-size 2 --epochs 2 --no-run_validation"
+        return lab.train("gpt2", flags, ranks=1, probe=_compiled_shapes, fresh=True).results[0]
+
+    # The block has a graph for each of two shapes. The loss has a fixed one, and one for any.
+    assert sorted(graphs("")) == [False, True, True, True]
+    uneven = lab.write([{"input_ids": list(range(5, 8 + row))} for row in range(20)])
+    assert graphs(f"--train-data {uneven} --val-data {uneven}") == [True, True, False, False]
 
 
 @pytest.mark.slow

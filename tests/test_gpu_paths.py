@@ -157,18 +157,31 @@ def test_no_whole_weight_outlives_sharding(lab, family, flags):
     assert made > 30 and alive == 0
 
 
-def _attention_kernels(_):
-    allowed = set()
+def _shapes_by_kernel(_):
+    """The shapes that attention gets, by whether cuDNN may take them."""
+    shapes = {}
+
+    def look(query, key, *_, **__):
+        allowed = torch.backends.cuda.cudnn_sdp_enabled()
+        shapes.setdefault(allowed, set()).add((query.shape, key.shape))
+
     torch.backends.cuda.enable_cudnn_sdp(True)
-    look = lambda *_, **__: allowed.add(torch.backends.cuda.cudnn_sdp_enabled())  # noqa: E731
     before(torch.nn.functional, "scaled_dot_product_attention", look)
-    return allowed
+    return shapes
 
 
-def test_only_fixed_shapes_may_use_cudnn_s_attention(lab):
-    flags = "--max-steps 1 --rouge-examples 1"
-    assert lab.train("t5", flags, probe=_attention_kernels).results[0] == {False}
-    assert lab.train("gpt2", "--max-steps 1", probe=_attention_kernels).results[0] == {True}
+def test_cudnn_s_attention_gets_few_shapes_in_an_epoch_or_none(lab):
+    def shapes(family, flags):
+        flags += " --batch-size 2 --no-run_validation"
+        return lab.train(family, flags, ranks=1, probe=_shapes_by_kernel).results[0]
+
+    uneven = lab.write([{"input_ids": list(range(5, 8 + row))} for row in range(20)])
+    for family, flags in [("t5", ""), ("gpt2", f"--train-data {uneven}")]:
+        found = shapes(family, flags)
+        assert list(found) == [False] and len(found[False]) >= 9
+    for family in ("gpt2", "bert"):  # Packed text.
+        found = shapes(family, "")
+        assert list(found) == [True] and len(found[True]) <= 3
 
 
 def _slow_nfs(_):

@@ -2,11 +2,13 @@
 
 import importlib
 import os
+import pickle
 import re
 import shutil
 import signal
 import subprocess
 import sys
+import time
 import zipfile
 from dataclasses import fields
 from functools import partial
@@ -143,22 +145,53 @@ def test_the_smoke_run():
 
 @pytest.mark.slow
 def test_the_gpu_report_on_a_cpu(tmp_path):
-    succeeds(_run_examples("gpu-report", "--device", "cpu", "--ranks", 1, cwd=tmp_path))
+    flags = ["--device", "cpu", "--ranks", 1, "--minutes", 10]
+    succeeds(_run_examples("gpu-report", *flags, cwd=tmp_path))
     report = (tmp_path / "gpu-report.md").read_text()
     assert "One rank shards nothing" in report and "FAIL" not in report
-    assert len(re.findall(r"ours \| pass \| [\d,]+ .* \d+\.\d\dx", report)) == 4
+    assert len(re.findall(r"ours.* \| pass \| [\d,]+ .* \d+\.\d\dx", report)) == 12
+    assert len(re.findall(r"(stock|trainer|compiled) \| pass \| [\d,]+ ", report)) == 18
     assert report.count("gradient norm within") == 3 and "smoke: bf16 | pass" in report
 
 
-def _main_of(module, *arguments):
+def _run_case(pickled):
+    """Its arguments can be unpickled only once the tools can be imported."""
     harness.patch.syspath_prepend(ROOT / "tools")
-    module, function = module.split(":")
+    target, arguments = pickle.loads(pickled)
+    module, function = target.split(":")
     return getattr(importlib.import_module(module), function)(*arguments)
 
 
 def _on_lasting_ranks(cases, ranks, limit):
     """In the place of `run_cases`, which starts torchrun."""
-    return {name: on_ranks(ranks, _main_of, x, *rest)[0] for name, (x, rest) in cases.items()}
+    return {name: on_ranks(ranks, _run_case, pickle.dumps(cases[name]))[0] for name in cases}
+
+
+def test_the_gpu_report_races_on_equal_tokens_and_writes_each_row_at_once(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    import gpu_report
+    from cases import Outcome
+
+    output, tokens = tmp_path / "report.md", set()
+
+    def each_outcome(cases, ranks, deadline):
+        """Time runs out before the compiling, which the slow test covers."""
+        assert [name.partition(": ")[2] for name in cases] == ["ours", "stock", "ours --compile"]
+        assert deadline < time.monotonic() + 60
+        for name in list(cases)[:2]:
+            result = on_ranks(ranks, _run_case, pickle.dumps(cases[name]))[0]
+            tokens.add(result["tokens"])
+            yield Outcome(name, failed=False, result=result)
+            assert f"{name} | pass" in output.read_text()
+
+    monkeypatch.setattr("report.each_outcome", each_outcome)
+    flags = "--device cpu --works llama-1b --peers stock --no-checks --minutes 1 --peak-tflops 1e-4"
+    assert gpu_report.main([*flags.split(), "--output", str(output)]) == 0
+    assert tokens == {2 * 2 * 8 * 24}  # Ranks, rows, steps and length.
+    ours, _, compiled = output.read_text().splitlines()[4:]
+    assert re.search(r"\| \d+% \|.*\| (\d+\.\d\dx) \| \1 stock \| \d+\.\d \|", ours)
+    assert "not run" in compiled
 
 
 def test_the_smoke_run_s_checks_pass_and_can_fail(monkeypatch):

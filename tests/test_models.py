@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from utils import wrapping
 from utils.activation_checkpointing import checkpoint_activations
 from utils.errors import UserError
 from utils.initialization import materializer
+from utils.models import kernels
 
 
 class Block(nn.Sequential):
@@ -196,3 +198,23 @@ def test_a_dry_run_of_t5_11b_needs_only_its_config(lab):
     for words in ["64 rank(s)", "11,307,321,344 total", "23 x decoder.block.*", "activations"]:
         assert words in run.output
     assert not run.out.exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "fused"),
+    [("llama", 3), ("qwen3", 5), ("olmo2", 5), ("gemma2", 0), ("cohere", 0), ("gpt_neox", 0)],
+)
+def test_a_norm_is_fused_if_it_acts_as_rms_norm(kind, fused):
+    """Gemma's adds one to its weight, and Cohere's subtracts the mean."""
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "head_dim": 8}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 50}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    ids = torch.arange(2, 12)[None]
+    wanted = model(ids).logits
+    kernels.fuse_kernels(model)
+    with mock.patch.object(kernels.F, "rms_norm", wraps=kernels.F.rms_norm) as calls:
+        assert torch.allclose(model(ids).logits, wanted, atol=1e-5)
+    assert calls.call_count == fused

@@ -398,3 +398,19 @@ def test_the_chunked_loss_is_cross_entropy(monkeypatch, form, dtype, spread):
     for one, other in zip(ours, plain, strict=True):
         error = (one.grad.float() - other.grad.float()).norm() / other.grad.float().norm()
         assert error < (1e-2 if dtype.itemsize == 2 else 1e-5)
+
+
+@pytest.mark.parametrize("score", [loss._score_in_place, loss._score_for_compiler])
+def test_bf16_logits_are_scored_as_exactly_as_by_the_stock_fp32_loss(score):
+    torch.manual_seed(0)
+    logits = (torch.randn(600, 2000) * 4 - 90).bfloat16()
+    targets = torch.where(torch.rand(600) < 0.5, logits.argmax(1), torch.randint(2000, (600,)))
+    exact = logits.double().requires_grad_()
+    wanted = F.cross_entropy(exact, targets, reduction="none")
+    wanted.sum().backward()
+
+    losses, guesses = score(logits, targets[:, None])
+    assert guesses.flatten().equal(exact.argmax(1))
+    assert (losses.flatten() - wanted).abs().max() < 1e-5
+    rounding = (exact.grad.bfloat16() - exact.grad).norm()
+    assert (logits - exact.grad).norm() < 1.001 * rounding

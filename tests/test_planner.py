@@ -20,8 +20,8 @@ def _planned_peak(scratch, number):
     import measuring
     import planned_memory
 
-    _, script, *rest = planned_memory.SETTINGS[number]
-    return measuring.planned_peak(str(scratch), script, planned_memory._CONFIGS[script], *rest)
+    _, work = planned_memory.SETTINGS[number]
+    return measuring.planned_peak(str(scratch), work)
 
 
 @pytest.mark.parametrize(("ranks", "number"), [(1, 2), (2, 3), (2, 6), (3, 14), (2, 18)])

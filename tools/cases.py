@@ -3,55 +3,83 @@
 import importlib
 import json
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from utils.run import launch
 
 import torch.distributed as dist
 
 import launcher
+from utils.ranks import gather
 
 Case = tuple[str, list[Any]]  # "module:function", and its arguments.
 
 
+class Outcome(NamedTuple):
+    name: str
+    failed: bool
+    result: Any = None  # What the case returned on rank 0.
+
+
 def run_cases(cases: dict[str, Case], ranks: int, limit: float = 3600) -> dict[str, Any]:
     """What each case returned on rank 0. Those that failed, or ran past `limit`, are left out."""
-    results: dict[str, Any] = {}
-    left, deadline = list(cases), time.monotonic() + limit
-    with tempfile.TemporaryDirectory() as scratch:
-        env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": f"{scratch}/cache"}
-        while left and time.monotonic() < deadline:
-            Path(scratch, "cases").write_text(json.dumps([cases[name] for name in left]))
-            (done := Path(scratch, "results")).write_text("")
-            with Path(scratch, "log").open("w+") as log:
-                words = launcher.torchrun_command(ranks, __file__, scratch)
-                group = subprocess.Popen(words, env=env, stdout=log, stderr=log)
-                try:
-                    group.wait(deadline - time.monotonic())
-                except subprocess.TimeoutExpired:
-                    group.terminate()
-                    group.wait()
-                finished = list(map(json.loads, done.read_text().splitlines()))
-                results |= zip(left, finished, strict=False)
-                if left := left[len(finished) :]:
-                    log.seek(0)
-                    print(f"{left.pop(0)} failed:\n{log.read()[-12000:]}", file=sys.stderr)
-    return results
+    outcomes = each_outcome(cases, ranks, deadline=time.monotonic() + limit)
+    return {outcome.name: outcome.result for outcome in outcomes if not outcome.failed}
+
+
+def each_outcome(cases: dict[str, Case], ranks: int, deadline: float) -> Iterator[Outcome]:
+    """Each as soon as it is known. Cases that have not ended by the `deadline` have none."""
+    left = dict(cases)
+    while left and time.monotonic() < deadline:
+        with tempfile.TemporaryDirectory() as scratch:
+            for outcome in _run_one_group(dict(left), ranks, deadline, Path(scratch)):
+                del left[outcome.name]
+                yield outcome
+
+
+def _run_one_group(
+    cases: dict[str, Case], ranks: int, deadline: float, scratch: Path
+) -> Iterator[Outcome]:
+    """Up to the first case that fails."""
+    (scratch / "cases").write_bytes(pickle.dumps(list(cases.values())))
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(scratch / "cache")}
+    words = launcher.torchrun_command(ranks, __file__, scratch)
+    with (scratch / "log").open("w") as log:
+        group = subprocess.Popen(words, env=env, stdout=log, stderr=log)
+    try:
+        for number, name in enumerate(cases):
+            result = scratch / f"{number}.json"
+            while group.poll() is None and not result.exists():
+                if time.monotonic() > deadline:
+                    return
+                time.sleep(0.2)
+            if not result.exists():
+                print(f"{name} failed:\n{(scratch / 'log').read_text()[-12000:]}", file=sys.stderr)
+                yield Outcome(name, failed=True)
+                return
+            yield Outcome(name, failed=False, result=json.loads(result.read_text()))
+        group.wait()
+    finally:
+        group.terminate()
+        group.wait()
 
 
 def _on_each_rank() -> None:
-    for target, arguments in json.loads(Path(sys.argv[1], "cases").read_text()):
+    scratch = Path(sys.argv[1])
+    for number, (target, arguments) in enumerate(pickle.loads((scratch / "cases").read_bytes())):
         module, function = target.split(":")
         result = getattr(importlib.import_module(module), function)(*arguments)
-        dist.all_gather_object([None] * dist.get_world_size(), None)  # All ranks came through.
+        gather(None)  # All ranks came through.
         if dist.get_rank() == 0:
-            with Path(sys.argv[1], "results").open("a") as file:
-                print(json.dumps(result), file=file)
+            (scratch / "draft").write_text(json.dumps(result))
+            (scratch / "draft").rename(scratch / f"{number}.json")
 
 
 if __name__ == "__main__":

@@ -43,8 +43,11 @@ def main() -> None:
     parser.add_argument("--output-dir", type=Path)
     args, flags = parser.parse_known_args(words)
     given = {flag.partition("=")[0] for flag in flags}
-    defaults = [] if given & {"--epochs", "--max-steps"} else ["--max-steps", "12"]
-    defaults += [] if "--no-run_validation" in given else ["--eval-first"]
+    defaults = []
+    if not given & {"--epochs", "--max-steps"}:
+        defaults += ["--max-steps", "12"]
+    if "--no-run_validation" not in given:
+        defaults.append("--eval-first")
     folder = args.output_dir or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
 
     rows = {}

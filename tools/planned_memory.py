@@ -5,6 +5,7 @@ import tempfile
 from typing import Any
 
 from cases import Case, run_cases
+from works import Work
 
 _GPT2 = {"n_embd": 256, "n_layer": 6, "n_head": 4, "vocab_size": 8001}
 _BERT = {
@@ -15,27 +16,49 @@ _BERT = {
 }
 _T5 = {"d_model": 256, "d_ff": 1024, "num_layers": 3, "num_heads": 4, "vocab_size": 8001}
 _CONFIGS = {"gpt2": _GPT2, "bert": _BERT | {"vocab_size": 8001}, "t5": _T5}
-# Ranks, script, a rank's rows and lengths, flags, dropout.
-SETTINGS: list[tuple[int, str, list[int], str, float]] = [
-    (1, "gpt2", [4, 256, 0], "", 0.1),
-    (1, "bert", [1, 32, 0], "", 0.0),
-    (1, "t5", [4, 128, 32], "--activation-checkpointing 2", 0.1),
-    (2, "gpt2", [1, 32, 0], "", 0.1),
-    (2, "gpt2", [8, 256, 0], "--activation-checkpointing", 0.0),
-    (2, "gpt2", [2, 64, 0], "--sharding grad-op --global-batch-size 8", 0.1),
-    (2, "gpt2", [2, 128, 0], "--lora-rank 8", 0.1),
-    (2, "gpt2", [1, 32, 0], "--fsdp-version 1", 0.1),
-    (2, "bert", [4, 128, 0], "--sharding none", 0.1),
-    (2, "bert", [1, 32, 0], "--precision bf16", 0.1),
-    (2, "bert", [2, 64, 0], "--wrap root", 0.0),
-    (2, "t5", [4, 256, 64], "", 0.0),
-    (2, "t5", [2, 64, 16], "--freeze encoder", 0.1),
-    (3, "t5", [1, 32, 16], "--max-inflight-gathers 4", 0.1),
-    (3, "bert", [2, 128, 0], "--fsdp-version 1 --sharding grad-op --activation-checkpointing", 0.1),
-    (4, "gpt2", [1, 32, 0], "--activation-checkpointing", 0.1),
-    (4, "bert", [2, 64, 0], "--sharding hybrid --shard-size 2", 0.1),
-    (4, "t5", [1, 64, 16], "--wrap size --min-params 200000 --global-batch-size 8", 0.1),
-    (2, "gpt2", [1, 32, 0], "--lora-rank 8 --precision bf16", 0.1),
+
+
+def _work(script: str, **settings: Any) -> Work:
+    return Work(script, _CONFIGS[script], **settings)
+
+
+SETTINGS = [  # Ranks, and what they run.
+    (1, _work("gpt2", rows=4, length=256)),
+    (1, _work("bert", rows=1, length=32, dropout=0.0)),
+    (1, _work("t5", rows=4, length=128, target_length=32, flags="--activation-checkpointing 2")),
+    (2, _work("gpt2", rows=1, length=32)),
+    (2, _work("gpt2", rows=8, length=256, dropout=0.0, flags="--activation-checkpointing")),
+    (2, _work("gpt2", rows=2, length=64, flags="--sharding grad-op --global-batch-size 8")),
+    (2, _work("gpt2", rows=2, length=128, flags="--lora-rank 8")),
+    (2, _work("gpt2", rows=1, length=32, flags="--fsdp-version 1")),
+    (2, _work("bert", rows=4, length=128, flags="--sharding none")),
+    (2, _work("bert", rows=1, length=32, flags="--precision bf16")),
+    (2, _work("bert", rows=2, length=64, dropout=0.0, flags="--wrap root")),
+    (2, _work("t5", rows=4, length=256, target_length=64, dropout=0.0)),
+    (2, _work("t5", rows=2, length=64, target_length=16, flags="--freeze encoder")),
+    (3, _work("t5", rows=1, length=32, target_length=16, flags="--max-inflight-gathers 4")),
+    (
+        3,
+        _work(
+            "bert",
+            rows=2,
+            length=128,
+            flags="--fsdp-version 1 --sharding grad-op --activation-checkpointing",
+        ),
+    ),
+    (4, _work("gpt2", rows=1, length=32, flags="--activation-checkpointing")),
+    (4, _work("bert", rows=2, length=64, flags="--sharding hybrid --shard-size 2")),
+    (
+        4,
+        _work(
+            "t5",
+            rows=1,
+            length=64,
+            target_length=16,
+            flags="--wrap size --min-params 200000 --global-batch-size 8",
+        ),
+    ),
+    (2, _work("gpt2", rows=1, length=32, flags="--lora-rank 8 --precision bf16")),
 ]
 
 
@@ -43,22 +66,20 @@ def main() -> None:
     results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as scratch:
         for ranks in (1, 2, 3, 4):
-            cases: dict[str, Case] = {
-                f"{ranks} | {script} | {' x '.join(map(str, filter(None, shape)))} | {dropout} | "
-                + (f"`{flags}`" if flags else ""): (
-                    "measuring:planned_peak",
-                    [scratch, script, _CONFIGS[script], shape, flags, dropout],
-                )
-                for size, script, shape, flags, dropout in SETTINGS
-                if size == ranks
-            }
+            cases: dict[str, Case] = {}
+            for work in [work for size, work in SETTINGS if size == ranks]:
+                flags = f"`{work.flags}`" if work.flags else ""
+                name = f"{ranks} | {work.script} | {work.shape} | {work.dropout} | {flags}"
+                cases[name] = "measuring:planned_peak", [scratch, work]
             results |= run_cases(cases, ranks)
     print("| Ranks | Script | Batch | Dropout | Flags | Planned MiB | Measured MiB | Error |")
     print("|---" * 8 + "|")
     for name, result in results.items():
-        planned, measured = result["planned"] / 2**20, result["peak"] / 2**20
+        planned = result["planned"] / 2**20
+        measured = result["peak"] / 2**20
         print(f"| {name} | {planned:.1f} | {measured:.1f} | {planned / measured - 1:+.1%} |")
-    sys.exit(len(results) < len(SETTINGS) or not all(x["passed"] for x in results.values()))
+    passed = sum(result["passed"] for result in results.values())
+    sys.exit(0 if passed == len(SETTINGS) else 1)
 
 
 if __name__ == "__main__":

@@ -76,8 +76,9 @@ def _cases(example: str, folder: Path, extras: dict[str, str]) -> dict[str, Case
 
 
 def _checks(example: str, folder: Path, extras: dict[str, str], done: set[str]) -> dict[str, bool]:
+    runs = {f"{example} {name}" for name in ["train", "resume", *extras]}
     checks: dict[str, Any] = {
-        "exit code": lambda: all(f"{example} {x}" in done for x in ["train", "resume", *extras]),
+        "exit code": lambda: runs <= done,
         "loss falls": partial(_loss_falls, folder / "train"),
         "resume": partial(_resumes, folder),
         "export loads": partial(_export_loads, folder / "train" / "model"),
@@ -92,9 +93,12 @@ def run_smoke(
     """For each example, whether each check passed."""
     with tempfile.TemporaryDirectory() as scratch:
         folders = {name: Path(scratch, name) for name in launcher.SCRIPTS}
-        cases = [case for x in folders.items() for case in _cases(*x, extras).items()]
-        cases.sort(key=lambda case: "compile" in case[0])  # The slowest, so last under a limit.
-        done = set(run_cases(dict(cases), ranks, limit))
+        cases: dict[str, Case] = {}
+        for example, folder in folders.items():
+            cases |= _cases(example, folder, extras)
+        # Compiling is the slowest, so it comes last under a limit.
+        order = sorted(cases, key=lambda name: "compile" in name)
+        done = set(run_cases({name: cases[name] for name in order}, ranks, limit))
         return {name: _checks(name, folder, extras, done) for name, folder in folders.items()}
 
 
@@ -113,7 +117,8 @@ def main() -> None:
     )  # fmt: skip
     parser.add_argument("--all-cases", action="store_true", help="run the GPU's cases on a CPU too")
     args = parser.parse_args()
-    gpus, ranks = torch.cuda.device_count(), launcher.default_ranks()
+    gpus = torch.cuda.device_count()
+    ranks = launcher.default_ranks()
     if gpus < args.require_gpu:
         sys.exit(
             f"error: --require-gpu {args.require_gpu}, but PyTorch sees {gpus or 'no'} GPU(s). "

@@ -145,8 +145,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
 
     # 4. Shard. Compiling and recomputation come first, so that FSDP's gathers stay outside them.
+    torch.backends.cuda.enable_cudnn_sdp(train.has_few_shapes)  # It plans anew for each shape.
     if args.compile:
-        models.compile_blocks(model, blocks)
+        models.compile_blocks(model, blocks, static=train.has_few_shapes)
     if args.activation_checkpointing:
         checkpoint_activations(
             model, blocks, every=args.activation_checkpointing, offload=args.activation_offload

@@ -4,6 +4,7 @@ The logits, tokens x vocabulary, are otherwise the largest tensor of a language 
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+_Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+_FP32_ROWS = 512  # Of 16-bit logits, only so many rows have an fp32 copy at once.
 
 
 class Loss(NamedTuple):
@@ -28,18 +31,22 @@ def chunked_cross_entropy(
     linear: _Linear = F.linear,
     *,
     for_gpu: bool | None = None,
+    compiled: bool = False,
 ) -> Loss:
     """`F.cross_entropy(linear(hidden, weight, bias), targets, reduction="sum")`.
 
     Call it inside the model's `forward`, where FSDP has `weight` gathered. A negative target
     counts for nothing, but its row is still projected: leave such rows out if they are many.
-    Chunks are sized for the device of `weight`, unless `for_gpu` says otherwise.
+    Chunks are sized for the device of `weight`, unless `for_gpu` says otherwise. With
+    `compiled`, torch.compile fuses the passes over each chunk's logits.
     """
     chunking = _chunking(weight, gpu=weight.is_cuda if for_gpu is None else for_gpu)
     hidden = hidden.flatten(0, -2)
     targets = targets.reshape(-1, 1)
+    train = torch.is_grad_enabled()
+    score = _compiled_score() if compiled and train else _score_in_place
     total, hits = _ChunkedCrossEntropy.apply(
-        hidden, weight, bias, targets, linear, chunking, torch.is_grad_enabled()
+        hidden, weight, bias, targets, linear, score, chunking, train
     )
     return Loss(total, hits)
 
@@ -67,6 +74,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         linear: _Linear,
+        score: _Score,
         chunking: _Chunking,
         train: bool,
     ) -> tuple[Tensor, Tensor]:
@@ -92,15 +100,11 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             # One table holds the logits, and then in their place their gradient.
             table = linear(hidden[rows], weight, bias)
             table[:, words:].fill_(-torch.inf)
-            # bf16 has the range for probabilities. A copy in fp32 would triple the traffic.
-            if not (train and table.dtype == torch.bfloat16):
-                table = table.float()
-            losses, guesses = _score_in_place(table, targets[rows].clamp(min=0))
+            losses, guesses = score(table, targets[rows].clamp(min=0))
             total += (losses * counted).sum()
             hits += (guesses == targets[rows]).sum()
 
-            if train:
-                table = table.to(weight.dtype)
+            table = table.to(weight.dtype)  # Under autocast, the two differ.
             if d_hidden is not None:
                 torch.mm(table, weight, out=d_hidden[rows]).mul_(counted)
             if d_weight is not None and weight.dtype == torch.float32:
@@ -120,18 +124,37 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         d_hidden, d_weight, d_bias = (
             None if gradient is None else gradient.float().mul_(d_total) for gradient in gradients
         )
-        return d_hidden, d_weight, d_bias, None, None, None, None
+        return d_hidden, d_weight, d_bias, None, None, None, None, None
 
 
 def _score_in_place(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's loss and best guess. `logits` become the gradient of that loss."""
+    """Each row's loss and best guess, taken in fp32. `logits` become the gradient of that loss."""
     top, guesses = logits.max(dim=1, keepdim=True)
-    gap = top.float() - logits.gather(1, targets)
-    probabilities = torch.softmax(logits, dim=1, out=logits)
-    # Their sum stands for 1, so that rounding cancels where one word takes nearly all.
-    one = probabilities.sum(dim=1, keepdim=True, dtype=torch.float32)
-    losses = gap + (one / probabilities.gather(1, guesses)).log()
-    # The gradient is the softmax, less one at the target.
-    at_target = probabilities.gather(1, targets) - one
-    probabilities.scatter_(1, targets, at_target.to(logits.dtype))
+    losses = top.float() - logits.gather(1, targets)
+    for start in range(0, len(logits), _FP32_ROWS):
+        rows = slice(start, start + _FP32_ROWS)
+        table = logits[rows].float()
+        torch.softmax(table, dim=1, out=table)
+        # The target's own probability could be too small for fp32. The best guess's never is.
+        losses[rows] -= table.gather(1, guesses[rows]).log()
+        # The gradient is the softmax, less one at the target.
+        table.scatter_(1, targets[rows], table.gather(1, targets[rows]) - 1)
+        logits[rows] = table
+        del table  # Or the next copy would be made while this is still held.
+    return losses, guesses
+
+
+@cache
+def _compiled_score() -> _Score:
+    return torch.compile(_score_for_compiler)
+
+
+def _score_for_compiler(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """`_score_in_place` in operations that fuse, so that no fp32 table need be stored."""
+    top, guesses = logits.float().max(dim=1, keepdim=True)
+    odds = (logits - top).exp()
+    total = odds.sum(dim=1, keepdim=True)
+    losses = top - logits.gather(1, targets) + total.log()
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets
+    logits.copy_(odds / total - is_target.float())
     return losses, guesses

@@ -16,6 +16,7 @@ from .progress import progress
 
 IGNORE = -100  # The label of a position that has no target.
 _POOL = 50  # Batches sorted by length together. More would pad less, and shuffle less.
+_FEW_LENGTHS = 4
 _USUAL_KEYS = "input_ids", "decoder_input_ids", "labels"
 
 Example = dict[str, Any]  # Lists or arrays of token ids, and any fields of one's own.
@@ -145,6 +146,14 @@ class Batches:
         self._lengths = self._arrow.select_columns("length")[:]["length"].to_numpy()
         self._epoch = -1  # That of `_order`.
         self._prepared: dict[int, list[Batch]] = {}
+
+    @property
+    def has_few_shapes(self) -> bool:
+        """Whether nearly all batches are shaped alike, as those of packed text are."""
+        if len(self.dataset) == 0 or len(np.unique(self._lengths)) > _FEW_LENGTHS:
+            return False
+        first, *others = self.examples([0])
+        return not others and "decoder_input_ids" not in first  # Their lengths are not counted.
 
     def rows(self, step: int) -> np.ndarray:
         """The global batch of `step`, counted from 1."""

@@ -1,6 +1,6 @@
 """Attention and its mask, as transformers calls them, without a wait for the GPU."""
 
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ def make_mask(mask_function: Any, attention_mask: Tensor | None = None, **rest: 
 def prepare_t5(module: Any, crosses: bool) -> None:
     """Make its position bias fit for a fused kernel. Attention that `crosses` stacks has none."""
     module.bias_is_zero = crosses
-    module.compute_bias = partial(_t5_bias, module)
+    module.compute_bias = MethodType(_t5_bias, module)
 
 
 def _t5_bias(module: Any, /, *args: Any, **kwargs: Any) -> Tensor:

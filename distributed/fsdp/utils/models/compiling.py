@@ -6,8 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from .head import add_loss_options
 
-def compile_blocks(model: nn.Module, block: type | tuple[type, ...]) -> None:
+
+def compile_blocks(
+    model: nn.Module, block: type | tuple[type, ...], *, static: bool = False
+) -> None:
+    """And the loss. `static` makes a graph for each shape, which is fastest if they are few.
+
+    Otherwise a size becomes a variable of the graph once it has changed, and the rest stay fixed.
+    """
+    add_loss_options(model, compiled=True)
     # T5's four kinds of block, with padding and without, use up the default of eight graphs.
     torch.compiler.config.recompile_limit = 64
     for module in list(model.modules()):
@@ -15,7 +24,7 @@ def compile_blocks(model: nn.Module, block: type | tuple[type, ...]) -> None:
             # torch 2.11 cannot compile T5's position buckets until it sees that none is negative.
             vars(module)["_relative_position_bucket"] = partial(_clamped, buckets)
         if isinstance(module, block):
-            compiled = torch.compile(module.forward, dynamic=True)
+            compiled = torch.compile(module.forward, dynamic=False if static else None)
             module.forward = partial(_compiled_in_training, compiled, module.forward)
 
 

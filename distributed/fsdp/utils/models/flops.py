@@ -11,22 +11,40 @@ from ..data.batching import Batch
 from ..fsdp1 import plain_name
 from .architectures import PLAIN, predicts_tokens
 
-# Dense 16-bit TFLOP/s. Data sheets often headline twice this, with sparsity.
+# Dense 16-bit TFLOP/s: half of what data sheets claim with sparsity. The first match counts.
 _PEAKS = {
+    "GB200": 2500,
+    "B200": 2250,
+    "GH200": 989,
+    "H800 PCIe": 756,
+    "H800": 989,
     "H100 PCIe": 756,
     "H100 NVL": 835,
     "H100": 989,
     "H200 NVL": 835,
     "H200": 989,
+    "H20": 148,
     "A100": 312,
+    "A800": 312,
+    "A10": 125,
     "L40S": 362,
+    "L40": 181,
     "L4": 121,
     "T4": 65,
+    "RTX 6000 Ada": 364,
+    "RTX A6000": 155,
+    # GeForce cards sum in fp32, as training does, at half of their headline rate.
+    "RTX 5090": 210,
+    "RTX 4090": 165,
+    "RTX 3090": 71,
+    "MI300X": 1307,
 }
 
 
 def peak_flops(device_name: str, dtype: torch.dtype) -> float | None:
     """FLOP/s of one GPU, or None for an unknown one, and for fp32."""
+    if re.search(r"\b(MIG|Laptop)\b", device_name):  # It has a card's name, and part of its power.
+        return None
     known = [peak for name, peak in _PEAKS.items() if re.search(rf"\b{name}\b", device_name)]
     return known[0] * 1e12 if known and dtype.itemsize == 2 else None
 

@@ -23,6 +23,13 @@ def straight_head(model: Any) -> nn.Linear | None:
     return layers[0] if len(layers) == 1 else None  # An adapter on it makes three.
 
 
+def add_loss_options(model: nn.Module, **options: Any) -> None:
+    """Keywords for `chunked_cross_entropy`, whichever layer is the head."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            vars(module).setdefault("loss_options", {}).update(options)
+
+
 def summed_cross_entropy(model: Any, batch: Batch, **inputs: Any) -> Loss:
     """Call `model(**inputs)`, and score the positions of `batch` that have a target."""
     head = straight_head(model)
@@ -32,7 +39,7 @@ def summed_cross_entropy(model: Any, batch: Batch, **inputs: Any) -> Loss:
 
     def loss_head(input: Tensor) -> Tensor:
         hidden = input.flatten(0, 1).index_select(0, batch.positions)
-        options = getattr(head, "loss_options", {})  # Set for CPUs, and by the planner.
+        options = getattr(head, "loss_options", {})  # From `add_loss_options`.
         loss = chunked_cross_entropy(hidden, head.weight, head.bias, batch.targets, **options)
         losses.append(loss)
         return loss.total.view(1, 1, 1)

@@ -11,14 +11,14 @@ from torch.overrides import TorchFunctionMode
 
 from ..activation_checkpointing import checkpoint_activations
 from ..models import find_blocks
+from ..models.head import add_loss_options
 from ..run import cpu
 
 
 def behave_as_on_device(model: Any, *, gpu: bool, recompute: int, offload: bool) -> None:
     cpu.tune_kernels(model, torch.device("cuda" if gpu else "cpu"))
     if gpu:
-        for module in model.modules():
-            module.loss_options = {"for_gpu": True}
+        add_loss_options(model, for_gpu=True)
     # A mode does not reach into the backward pass, so each recomputed block enters it anew.
     block_classes = find_blocks(model)
     blocks = [module for module in model.modules() if isinstance(module, block_classes)]

@@ -150,7 +150,9 @@ class Bookkeeper:
         metrics = done.metrics
         if args.track_memory:
             metrics["peak_memory_bytes"] = done.peak_memory
-        metrics |= utilization(metrics, args.device, args.precision.compute)
+        metrics |= utilization(
+            metrics, args.device, args.precision.compute, peak_tflops=args.peak_tflops
+        )
         self._reporter.write(metrics)
 
         warmed_up = self._state.step == self._first_step + 10

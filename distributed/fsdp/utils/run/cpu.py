@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from ..models import _cpu_kernels
+from ..models.head import add_loss_options
 
 
 def use_huge_pages() -> None:
@@ -30,9 +31,8 @@ def tune_kernels(model: Any, device: torch.device) -> None:
     for module in model.modules():
         module.tuned_for_cpu = True  # Our attention looks for this.
         if isinstance(module, nn.Dropout):
-            module.forward = partial(_cpu_kernels.dropout_layer, module)  # type: ignore[method-assign]
-        elif isinstance(module, nn.Linear):  # Only the loss looks for this, on the head.
-            vars(module)["loss_options"] = {"linear": _cpu_kernels.sliced_linear}
+            module.forward = MethodType(_cpu_kernels.dropout_layer, module)  # type: ignore[method-assign]
+    add_loss_options(model, linear=_cpu_kernels.sliced_linear)
 
 
 def use_direct_exchange(model: nn.Module, device: torch.device) -> None:

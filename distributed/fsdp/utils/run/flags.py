@@ -137,7 +137,7 @@ class Flags:
     max_inflight_gathers: int = flag(2, "units with full parameters at once; 0 is no limit (2)",
         type=_count, metavar="N")
     backward_prefetch: str | None = flag(None, "FSDP1 only (pre)", choices=["pre", "post", "none"])
-    compile: bool = flag(False, "torch.compile each block")
+    compile: bool = flag(False, "torch.compile each block, and the loss")
     dry_run: int | None = flag(None, "print the plan for this many ranks, and exit",
         type=_positive, nargs="?", const=True, metavar="RANKS")
     gpu_memory: float | None = flag(None, "with --dry-run: find flags that fit a GPU of this size",
@@ -173,6 +173,8 @@ class Flags:
     _: KW_ONLY  # New flags go below, so that those above keep their positions.
     show_examples: int = flag(0, "print N examples, with their targets marked", type=_count,
         metavar="N", section="model and data")
+    peak_tflops: float | None = flag(None, "of one device, for MFU (from its name, if known)",
+        type=at_least(1e-6, float), metavar="N", section="evaluation and reports")
     export_dtype: str = flag("fp32", "of the exported weights (fp32)", choices=list(DTYPES),
         section="the export")
     export_shard_size: int = flag(5 * 10**9, "the most in one file, such as 100MB (5GB)",

@@ -133,10 +133,12 @@ def _gather_figures(figures: dict[str, Any], device: torch.device) -> dict[str, 
     return dict(zip(figures, everyone.cpu().view(-1, len(values)).T, strict=True))
 
 
-def utilization(metrics: Metrics, device: torch.device, dtype: torch.dtype) -> Metrics:
+def utilization(
+    metrics: Metrics, device: torch.device, dtype: torch.dtype, *, peak_tflops: float | None = None
+) -> Metrics:
     """`mfu`, where both the step's work and the device's peak are known."""
     name = "cpu" if device.type == "cpu" else torch.cuda.get_device_name()
-    peak = peak_flops(name, dtype)
+    peak = peak_tflops * 1e12 if peak_tflops else peak_flops(name, dtype)
     if not peak or "flops" not in metrics:
         return {}
     return {"mfu": metrics["flops"] / (peak * dist.get_world_size() * metrics["step_seconds"])}

@@ -35,6 +35,8 @@ class Run(ExitStack):
                 group["lr"] = args.lr
         state.trained_only = bool(args.lora_rank)
         tune_for_cpu(state.model, args.device)
+        if getattr(state.model.config, "is_encoder_decoder", False):
+            torch.backends.cuda.enable_cudnn_sdp(False)
         resumed = args.resume if isinstance(args.resume, Path) else None
         if resumed:
             load_checkpoint(state, resumed, identity, eval_only=args.eval_only)
