@@ -12,7 +12,7 @@ from collections import Counter
 from functools import cache, partial
 
 import utils.run
-from utils.run import manifest, saving
+from utils.run import exporting, manifest, saving
 from utils.run.bookkeeping import Bookkeeper
 from utils.run.saving import Saver
 
@@ -321,7 +321,7 @@ def test_async_saves_overlap_training_and_hold_their_own_step(lab):
 def _announce(flag, script):
     """Leave a file that names what the run is about to do."""
     before(utils.run, "evaluate", lambda *_: flag.with_suffix(".evaluation").touch())
-    before(checkpoint, "export_model", lambda *_: flag.with_suffix(".export").touch())
+    before(exporting, "_write_model", lambda *_: flag.with_suffix(".export").touch())
     before(checkpoint, "write_sharded", lambda *_: flag.with_suffix(".save").touch())
     before_each_step(lambda _: flag.with_suffix(".step").touch())
 

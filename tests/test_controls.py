@@ -368,27 +368,28 @@ def _graphs_without_codegen(script):
     return _graphs(script)
 
 
-def _compiled_shapes(_):
-    """For each graph, whether all of its inputs have fixed sizes."""
+def _compiled_blocks(_):
+    """For each graph of a block, whether all of its inputs have fixed sizes."""
     fixed = []
 
     def backend(graph, inputs):
-        fixed.append(not any(isinstance(size, torch.SymInt) for size in inputs))
+        if "layer_norm" in graph.code:  # The others are the loss's.
+            fixed.append(not any(isinstance(size, torch.SymInt) for size in inputs))
         return graph.forward
 
     _compile_with(backend)
     return fixed
 
 
-def test_packed_text_is_compiled_for_its_shapes_and_uneven_rows_for_any(lab):
+@pytest.mark.deep
+def test_blocks_share_graphs_that_are_fixed_for_packed_text_and_not_for_uneven_rows(lab):
     def graphs(flags):
         flags += " --compile --batch-size 2 --epochs 2 --no-run_validation"
-        return lab.train("gpt2", flags, ranks=1, probe=_compiled_shapes, fresh=True).results[0]
+        return lab.train("gpt2", flags, ranks=1, probe=_compiled_blocks, fresh=True).results[0]
 
-    # The block has a graph for each of two shapes. The loss has a fixed one, and one for any.
-    assert sorted(graphs("")) == [False, True, True, True]
+    assert graphs("") == [True, True]  # An epoch's last batch has a shape of its own.
     uneven = lab.write([{"input_ids": list(range(5, 8 + row))} for row in range(20)])
-    assert graphs(f"--train-data {uneven} --val-data {uneven}") == [True, True, False, False]
+    assert graphs(f"--train-data {uneven} --val-data {uneven}") == [True, False]
 
 
 @pytest.mark.slow

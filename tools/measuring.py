@@ -137,21 +137,30 @@ class _LiveBytes(TorchDispatchMode):
         super().__init__()
         self.most = 0
         self._storages: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._older: dict[int, Any] = {}
+        self._note_all()
+        self._older = dict(self._storages)  # What the process held before the run does not count.
+        self._storages.clear()
 
     def begin(self, step: int) -> None:
         """At the second step, which has the optimizer's state from the start."""
         if step == 2:
-            gc.collect()
-            for found in gc.get_objects():
-                if issubclass(type(found), DTensor):
-                    self._note(found._local_tensor)  # `to_local` would be noted by autograd.
-                else:
-                    self._note(found)
+            self._note_all()
             self.__enter__()
+
+    def _note_all(self) -> None:
+        gc.collect()
+        for found in gc.get_objects():
+            if issubclass(type(found), DTensor):
+                self._note(found._local_tensor)  # `to_local` would be noted by autograd.
+            else:
+                self._note(found)
 
     def _note(self, tensor: Any) -> None:
         if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu:
-            self._storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
+            storage = tensor.untyped_storage()
+            if id(storage) not in self._older:
+                self._storages[id(storage)] = storage
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
