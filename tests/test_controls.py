@@ -393,10 +393,12 @@ def test_blocks_share_graphs_that_are_fixed_for_packed_text_and_not_for_uneven_r
 
 
 @pytest.mark.slow
+@pytest.mark.deep
 def test_compile_makes_few_graphs_for_many_lengths(lab):
-    flags = "--max-steps 12 --batch-size 2 --max-length 64 --no-run_validation"
+    flags = "--max-steps 40 --batch-size 2 --max-length 64 --no-run_validation"
     run = lab.train("t5", f"{flags} --compile", ranks=1, probe=_graphs_without_codegen, fresh=True)
-    assert len({entry["tokens"] for entry in read_log(run.out)}) > 8
-    # Each stack's first block differs from its others, and a batch may have padding or none.
-    assert 0 < run.results[0][-1] <= 8
+    assert len({entry["tokens"] for entry in read_log(run.out)}) > 16
+    # T5 has four kinds of block. Each has two lengths that come to vary, and padding or none.
+    graphs = run.results[0]
+    assert 0 < graphs[20] == graphs[-1] <= 16
     assert losses(run.out) == pytest.approx(losses(lab.train("t5", flags, ranks=1).out), abs=1e-4)

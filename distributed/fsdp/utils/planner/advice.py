@@ -60,7 +60,7 @@ class Planner:
         verdict = "It fits" if found.total() <= room else "It does not fit"
         lines.append(
             f"{verdict}: these flags need {in_gib(found.total())}, and tensors may take "
-            f"{in_gib(room)} of a {args.gpu_memory:g} GiB card. The rest is kept for CUDA and NCCL."
+            f"{in_gib(room)} of the {args.gpu_memory:g} GiB. The rest is kept for CUDA and NCCL."
         )
         return "\n".join([*lines, recommend(self, args, room)])
 
