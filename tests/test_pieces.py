@@ -400,6 +400,18 @@ def test_the_chunked_loss_is_cross_entropy(monkeypatch, form, dtype, spread):
         assert error < (1e-2 if dtype.itemsize == 2 else 1e-5)
 
 
+def test_the_softmax_s_rounding_cancels_where_one_word_takes_nearly_all():
+    torch.manual_seed(0)
+    logits = torch.randn(64, 32128) * 3
+    targets = logits.argmax(1, keepdim=True)
+    logits.scatter_add_(1, targets, torch.full((64, 1), 8.0))
+    wanted = F.cross_entropy(logits.double(), targets.flatten(), reduction="none")
+
+    losses, _ = loss._score_in_place(logits, targets)
+    assert (losses.flatten() - wanted).abs().max() < 1e-6
+    assert logits.double().sum(dim=1).abs().max() < 1e-6
+
+
 @pytest.mark.parametrize("score", [loss._score_in_place, loss._score_for_compiler])
 def test_bf16_logits_are_scored_as_exactly_as_by_the_stock_fp32_loss(score):
     torch.manual_seed(0)

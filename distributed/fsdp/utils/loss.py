@@ -135,10 +135,11 @@ def _score_in_place(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         rows = slice(start, start + _FP32_ROWS)
         table = logits[rows].float()
         torch.softmax(table, dim=1, out=table)
+        one = table.sum(dim=1, keepdim=True)  # Used for 1, so that the softmax's rounding cancels.
         # The target's own probability could be too small for fp32. The best guess's never is.
-        losses[rows] -= table.gather(1, guesses[rows]).log()
+        losses[rows] += (one / table.gather(1, guesses[rows])).log()
         # The gradient is the softmax, less one at the target.
-        table.scatter_(1, targets[rows], table.gather(1, targets[rows]) - 1)
+        table.scatter_(1, targets[rows], table.gather(1, targets[rows]) - one)
         logits[rows] = table
         del table  # Or the next copy would be made while this is still held.
     return losses, guesses
