@@ -215,6 +215,15 @@ def test_the_benchmark_prints_its_table(lab, table):
 
 
 @pytest.mark.slow
+def test_the_host_memory_benchmark_sees_each_phase(lab, tmp_path):
+    words = ["--model", lab.folder / "gpt2", "--max-steps", 1, "--output-dir", tmp_path / "out"]
+    benchmark = ROOT / "benchmarks" / "host_memory.py"
+    output = succeeds(command(*torchrun(2), benchmark, *words, env={"PYTHONPATH": str(SOURCE)}))
+    phases = re.findall(r"^\| ([a-z ]+) \| [1-9][\d,]+ \| [\d,]+ \|$", output, re.MULTILINE)
+    assert phases == ["opening and sharding", "training", "export"]
+
+
+@pytest.mark.slow
 def test_cases_go_on_after_one_fails(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "tools")
     from cases import run_cases
