@@ -37,7 +37,9 @@ def encode_after(tokenizer: Any, before: str, text: str) -> list[int]:
     something else that it does not join with.
     """
     for anchor in (before[-64:], "\ue000", before.rstrip()[-64:]):
-        alone, joined = encode(tokenizer, [anchor, anchor + text])
+        # Two calls, since waking the tokenizer's threads for so little costs more than it saves.
+        (alone,) = encode(tokenizer, [anchor])
+        (joined,) = encode(tokenizer, [anchor + text])
         if joined[: len(alone)] == alone:
             return joined[len(alone) :]
     return encode(tokenizer, [text])[0]
