@@ -27,6 +27,10 @@ class _Phase:
     start: int
     peak: int
 
+    @property
+    def growth(self) -> int:
+        return self.peak - self.start
+
 
 def _private_memory() -> int:
     status = Path("/proc/self/status").read_text()
@@ -56,17 +60,23 @@ class _Watcher:
             time.sleep(0.002)
 
 
-def main() -> None:
+def watch_phases(script: Any) -> list[_Phase]:
+    """A list that the script's run will fill. The script stays watched until the process ends."""
     watcher = _Watcher()
     models.open_model = watcher.begin_with(models.open_model, phase="opening and sharding")
-    GPT2_training.decay_groups = watcher.begin_with(GPT2_training.decay_groups, phase="training")
+    script.decay_groups = watcher.begin_with(script.decay_groups, phase="training")
     saving.export = watcher.begin_with(saving.export, phase="export")
+    return watcher.phases
+
+
+def main() -> None:
+    phases = watch_phases(GPT2_training)
     GPT2_training.main()
 
     say("\n| Phase | Peak of any rank, MiB | Growth of any rank, MiB |\n|---|---|---|")
-    for of_each_rank in zip(*gather(watcher.phases), strict=True):
+    for of_each_rank in zip(*gather(phases), strict=True):
         peak = max(phase.peak for phase in of_each_rank)
-        growth = max(phase.peak - phase.start for phase in of_each_rank)
+        growth = max(phase.growth for phase in of_each_rank)
         say(f"| {of_each_rank[0].name} | {peak / _MIB:,.0f} | {growth / _MIB:,.0f} |")
 
 

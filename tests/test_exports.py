@@ -4,10 +4,6 @@ import json
 import os
 import re
 import shutil
-import threading
-import time
-from functools import partial
-from pathlib import Path
 
 import peft
 import pytest
@@ -20,7 +16,6 @@ from harness import (
     ROOT,
     SOURCE,
     attempt_on_ranks,
-    before,
     before_each_step,
     losses,
     no_saves,
@@ -92,41 +87,24 @@ def test_lora_on_a_file_whose_config_names_another_type(lab):
     torch.testing.assert_close(exported(later), exported(run.out))
 
 
-def _private_memory():
-    return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+def _phases(script):
+    patch.syspath_prepend(ROOT / "benchmarks")
+    import host_memory
 
-
-def _growth(script):
-    """The most that private memory grows by, in opening and sharding, and in the export."""
-    grown, phase = {}, {}
-
-    def begin(name, *_, **__):
-        phase.update(now=(name, _private_memory()))
-
-    def sample():
-        while True:
-            name, start = phase["now"]
-            grown[name] = max(grown.get(name, 0), _private_memory() - start)
-            time.sleep(0.002)
-
-    begin("before")
-    before(script.models, "open_model", partial(begin, "opening"))
-    before(script, "decay_groups", partial(begin, "between"))
-    before(script.run.saving, "export", partial(begin, "export"))
     no_saves(script)
-    threading.Thread(target=sample, daemon=True).start()
-    return grown
+    return host_memory.watch_phases(script)
 
 
-def test_no_rank_holds_a_whole_mixture(lab):
+def test_no_rank_holds_a_whole_mixture(lab, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")  # To unpickle the ranks' phases.
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 16}
     folder = _model(lab, "mixtral", **sizes, num_local_experts=8)
     size = (folder / "model.safetensors").stat().st_size
     run = lab.run(
-        "gpt2", f"--model {folder} --max-steps 0 --no-run_validation", 4, probe=_growth, fresh=True
+        "gpt2", f"--model {folder} --max-steps 0 --no-run_validation", 4, probe=_phases, fresh=True
     )
-    for grown in run.results:
-        assert 0.25 < grown["opening"] / size < 0.6 and grown["export"] / size < 0.6
+    for opening, _, export in run.results:
+        assert 0.25 < opening.growth / size < 0.6 and export.growth / size < 0.6
     torch.testing.assert_close(exported(run.out), load_file(folder / "model.safetensors"))
 
 
