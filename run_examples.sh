@@ -2,7 +2,8 @@
 # ./run_examples.sh [t5|bert|gpt2] [script flags]   train the pretrained models briefly
 # ./run_examples.sh smoke [--require-gpu [N]]       check tiny models, with no network
 # ./run_examples.sh gpu-report [--device cpu]       check and time the GPUs, with no network
-# ./run_examples.sh test [--slow] [pytest flags]    run the tests; --slow adds the slow ones
+# ./run_examples.sh sweep [--lora] [model types]    compare each architecture with the stock one
+# ./run_examples.sh test [--slow|--gpu] [flags]     run the tests on CPUs, or those for GPUs
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 active=$(command -v python || command -v python3) || { echo "error: install Python 3.11 or later." >&2; exit 1; }
@@ -22,11 +23,12 @@ choose_python() {
   "$python" -m pip install --quiet -r "$root/$1" -c "$root/constraints.txt"
 }
 
-export PYTHONPATH=$root/distributed/fsdp${PYTHONPATH:+:$PYTHONPATH}
+export PYTHONPATH=$root/distributed/fsdp:$root/benchmarks:$root/tools${PYTHONPATH:+:$PYTHONPATH}
 case ${1:-} in
-  -h | --help) sed -n '2,5s/^# //p' "${BASH_SOURCE[0]}" ;;
+  -h | --help) sed -n '2,6s/^# //p' "${BASH_SOURCE[0]}" ;;
   test) choose_python requirements-test.txt; cd "$root"; exec "$python" -m pytest "${@:2}" ;;
   smoke) choose_python requirements.txt offline; exec "$python" "$root/tools/smoke.py" "${@:2}" ;;
-  gpu-report) choose_python requirements.txt offline; exec "$python" "$root/tools/gpu_report.py" "${@:2}" ;;
+  gpu-report) choose_python requirements.txt offline; exec "$python" "$root/benchmarks/gpu_report.py" "${@:2}" ;;
+  sweep) choose_python requirements-test.txt; exec "$python" "$root/tools/sweep.py" "${@:2}" ;;
   *) choose_python requirements.txt; exec "$python" "$root/tools/demo.py" "$@" ;;
 esac

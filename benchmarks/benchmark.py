@@ -1,26 +1,28 @@
-"""Measure our scripts against the baselines, in turns, and print Markdown tables.
+"""Measure our scripts, in turns with their baselines, and print Markdown tables.
 
 Flags that are not listed here go to every run, such as --model or --from-scratch.
 """
 
 import argparse
-import json
-import os
-import subprocess
 import sys
 import tempfile
 from itertools import islice
 from pathlib import Path
 from statistics import median
 
+from driver import run_alone, table_head, table_row
+
 import torch
 
-_ROOT = Path(__file__).parent.parent
-_SOURCE = _ROOT / "distributed" / "fsdp"
+import data_scale
+import host_memory
+import planned_memory
+
 _WORK = {  # Rows of the data, and flags.
     "t5": (128, "--model google-t5/t5-small --max-length 512 --batch-size 4"),
     "bert": (40, "--model google-bert/bert-base-uncased --max-length 128 --batch-size 4"),
     "gpt2": (40, "--model distilbert/distilgpt2 --max-length 256 --batch-size 2"),
+    "chat": (427, "--model HuggingFaceTB/SmolLM2-135M-Instruct --lora-rank 16 --batch-size 4"),
 }
 _OPTIONS = [
     "",
@@ -37,7 +39,7 @@ _OPTIONS = [
     "--compile",
 ]
 _GPU_OPTIONS = ["--precision fp32", "--reduce-dtype bf16", "--cpu-offload", "--activation-offload"]
-_BASELINES = ["plain", "compiled", "tutorial", "trainer"]
+_BASELINES = ["plain", "compiled", "tutorial", "trainer", "trl-grouped", "trl-padding-free"]
 _GIB = 2**30
 Result = dict[str, float]
 
@@ -46,23 +48,13 @@ def _run(contender: str, family: str, args: argparse.Namespace, extra: str = "")
     rows, flags = _WORK[family]
     with tempfile.TemporaryDirectory() as scratch:
         sample = Path(scratch, "rows.jsonl")
-        with args.data.open("rb") as file:
+        with args.data[0].open("rb") as file:
             sample.write_bytes(b"".join(islice(file, args.rows or rows)))
-        words = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        words += ["--local-addr=127.0.0.1", f"--nproc-per-node={args.ranks}"]
-        words += [str(_ROOT / "tools" / "racing.py"), contender, family, *flags.split()]
-        words += ["--train-data", str(sample), "--val-data", str(sample), "--no-run_validation"]
-        words += ["--epochs", str(args.epochs), "--output-dir", f"{scratch}/out"]
-        # torchrun would leave a lone rank all cores, and give one of several only one.
-        env = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": str(_SOURCE)}
-        env["HF_DATASETS_CACHE"] = f"{scratch}/cache"
-        env.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Our scripts' allocator setting, for all.
-        done = subprocess.run(
-            [*words, *args.flags, *extra.split()], env=env, capture_output=True, text=True
-        )
-    if done.returncode:
-        sys.exit(f"{done.stdout}{done.stderr}\nerror: {contender} failed on {family}; see above.")
-    result = json.loads(done.stdout.partition("\nRESULT ")[2].partition("\n")[0])
+        words = [*flags.split(), "--train-data", str(sample), "--val-data", str(sample)]
+        words += ["--no-run_validation", "--epochs", str(args.epochs)]
+        words += ["--output-dir", f"{scratch}/out", *args.flags, *extra.split()]
+        script = "gpt2" if family == "chat" else family
+        result = run_alone(("racing:race", [contender, script, words]), args.ranks)
     print(family, contender, extra, result, file=sys.stderr, flush=True)
     return result
 
@@ -73,12 +65,7 @@ def _spread(values: list[float], form: str = ".2f") -> str:
 
 
 def _row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def _header(*cells: str) -> None:
-    _row(*cells)
-    _row(*["---"] * len(cells))
+    print(table_row(*cells), flush=True)
 
 
 def _compare(args: argparse.Namespace) -> None:
@@ -86,7 +73,9 @@ def _compare(args: argparse.Namespace) -> None:
     labels = {"ours": "ours", "plain": "plain FSDP2", "tutorial": "tutorial's recipe"}
     labels["compiled"] = "plain FSDP2, compiled"
     labels["trainer"] = f"Trainer ({'FSDP2' if sharded else 'DDP, not sharded'})"
-    _header("Work", "Run", "Seconds", "Ours is faster by", "Share of the limit", "Peak GiB")
+    print(
+        table_head("Work", "Run", "Seconds", "Ours is faster by", "Share of the limit", "Peak GiB")
+    )
     for family in args.families:
         names = [name for name in ["ours", *args.against] if name != "tutorial" or family == "t5"]
         rounds = []
@@ -100,10 +89,17 @@ def _compare(args: argparse.Namespace) -> None:
             share = rounds[0]["ours"]["flops"] / median(seconds) / limit
             memory = median(results[name]["memory"] for results in rounds) / _GIB
             faster = "" if name == "ours" else _spread(ratios)
-            of_limit = f"{share:.0%}"
-            if name == "ours":
+            of_limit = f"{share:.0%}" if share else ""  # LoRA's work is not counted.
+            if name == "ours" and share:
                 of_limit += f" of {limit / 1e9:,.0f} GFLOP/s"
-            _row(family, labels[name], _spread(seconds, ".1f"), faster, of_limit, f"{memory:.2f}")
+            _row(
+                family,
+                labels.get(name, name),
+                _spread(seconds, ".1f"),
+                faster,
+                of_limit,
+                f"{memory:.2f}",
+            )
 
 
 def _options(args: argparse.Namespace) -> None:
@@ -120,7 +116,7 @@ def _options(args: argparse.Namespace) -> None:
     rounds = []
     for _ in range(args.rounds):
         rounds.append({option: _run("ours", family, args, option) for option in options})
-    _header("Option", "Time, against the default", "Peak GiB")
+    print(table_head("Option", "Time, against the default", "Peak GiB"))
     for option in options:
         ratios = [results[option]["seconds"] / results[""]["seconds"] for results in rounds]
         memory = median(results[option]["memory"] for results in rounds) / _GIB
@@ -132,7 +128,7 @@ def _scaling(args: argparse.Namespace) -> None:
 
     counts = [count for count in (1, 2, 4, 8) if count <= args.ranks]
     results = []
-    _header("Ranks", "State per rank, MiB", "Against an even share", "Peak GiB")
+    print(table_head("Ranks", "State per rank, MiB", "Against an even share", "Peak GiB"))
     for ranks in counts:
         args.ranks = ranks
         result = _run("ours", args.families[0], args)
@@ -155,11 +151,20 @@ def _scaling(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tables = {"compare": _compare, "options": _options, "scaling": _scaling}
+    tables = {
+        "compare": _compare,
+        "options": _options,
+        "scaling": _scaling,
+        "plan": planned_memory.print_table,
+        "host-memory": host_memory.print_table,
+        "data": data_scale.print_table,
+    }
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("table", choices=list(tables))
-    parser.add_argument("data", type=Path, help="JSONL with text and summary")
-    parser.add_argument("--families", nargs="+", choices=list(_WORK), default=list(_WORK))
+    parser.add_argument("data", type=Path, nargs="*", help="JSONL; for data, a text before it")
+    parser.add_argument(
+        "--families", nargs="+", choices=list(_WORK), default=["t5", "bert", "gpt2"]
+    )
     parser.add_argument("--against", nargs="+", choices=_BASELINES, default=["plain", "trainer"])
     parser.add_argument("--options", nargs="+", help="for options: only these, each in quotes")
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
@@ -167,9 +172,12 @@ def main() -> None:
     parser.add_argument("--rows", type=int, help="how many of the data's first rows")
     parser.add_argument("--epochs", type=int, default=1, help="only the last is timed")
     parser.add_argument("--plot", type=Path, default=Path("memory.png"), help="for scaling")
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[20, 100], help="for data")
+    parser.add_argument("--examples", type=int, default=10_000_000, help="for data: of input_ids")
     args, flags = parser.parse_known_args()
-    if not args.data.is_file():
-        parser.error(f"{args.data} is not a file")
+    needed = {"plan": 0, "host-memory": 0, "data": 2}.get(args.table, 1)
+    if len(args.data) != needed or not all(path.is_file() for path in args.data):
+        parser.error(f"{args.table} needs {needed} data file(s)")
     args.flags = flags
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     print(f"{args.ranks} x {device}, torch {torch.__version__}\n")

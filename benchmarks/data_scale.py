@@ -1,13 +1,8 @@
-"""Measure how preparing and opening data scale, and print a Markdown table.
-
-`data_scale.py TEXT.txt ROWS.jsonl`: both are repeated to the size asked. Run it under
-`ulimit -d`, to see that it also holds under a cap on memory.
-"""
+"""How preparing and opening data scale. A text and a JSONL file are repeated to each size."""
 
 import argparse
 import gc
 import json
-import os
 import re
 import tempfile
 import time
@@ -16,9 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from utils.run import launch
+from driver import run_alone, table_head
 
-import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -47,11 +41,11 @@ def _measure(work: Callable[[], object]) -> tuple[float, int]:
 def _start(path: Path, tokenizer: Any, script: Any) -> None:
     """All that a run does with its data, up to the first batch."""
     if script is T5_training:
-        sources = data.Sources(str(path), columns=(None, None))
+        sources = data.Sources((str(path),), columns=(None, None))
         settings: Any = {"prefix": "", "max_input": 512, "max_target": 150}
         example = partial(script.make_example, start=0)
     else:
-        sources, settings = data.Sources(str(path), max_length=512), {"max_length": 512}
+        sources, settings = data.Sources((str(path),)), {"max_length": 512}
         example = script.make_example
     splits = data.load_splits(sources, tokenizer, script.tokenize, **settings)
     data.Batches(example, torch.device("cpu"), 512, splits.train, 4, 32, seed=1).at(1)
@@ -62,14 +56,14 @@ def _bare(tokenizer: Any, texts: list[str], size: int) -> None:
         tokenizer(texts[at : at + size], add_special_tokens=False)
 
 
-def _rows(args: argparse.Namespace, folder: Path) -> list[str]:
+def measure(args: argparse.Namespace, folder: Path) -> list[str]:
     gpt2, t5 = map(
         transformers.AutoTokenizer.from_pretrained, ["openai-community/gpt2", "google-t5/t5-small"]
     )
     rows = []
     for source, tokenizer, script in [
-        (args.text, gpt2, GPT2_training),
-        (args.rows, t5, T5_training),
+        (args.data[0], gpt2, GPT2_training),
+        (args.data[1], t5, T5_training),
     ]:
         for megabytes in args.megabytes:
             text = source.read_text() * round(megabytes * 1e6 / source.stat().st_size)
@@ -100,18 +94,8 @@ def _rows(args: argparse.Namespace, folder: Path) -> list[str]:
     return [*rows, f"| {name} | {first:.1f} | | {memory / 2**20:.0f} MiB | {second} |"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path)
-    parser.add_argument("rows", type=Path, help="JSONL with text and summary")
-    parser.add_argument("--megabytes", type=int, nargs="+", default=[20, 100])
-    parser.add_argument("--examples", type=int, default=10_000_000)
+def print_table(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        datasets.config.HF_DATASETS_CACHE = os.path.join(scratch, "cache")
-        rows = _rows(parser.parse_args(), Path(scratch))
-    print("| Data | First start, s | Against the bare tokenizer | Memory added | Second start, s |")
-    print("|---" * 5 + "|", *rows, sep="\n")
-
-
-if __name__ == "__main__":
-    launch(main)
+        rows = run_alone(("data_scale:measure", [args, Path(scratch)]), ranks=1)
+    columns = "First start, s", "Against the bare tokenizer", "Memory added", "Second start, s"
+    print(table_head("Data", *columns), *rows, sep="\n")

@@ -1,9 +1,9 @@
-"""Run GPT2_training.py, and print the private host memory of its ranks in each phase. Linux only.
+"""The private host memory of GPT2_training.py's ranks in each phase. Linux only.
 
-Launch it with torchrun, and pass the script's own flags. Private memory leaves out mapped files,
-which all ranks share and the system can drop.
+Private memory leaves out mapped files, which all ranks share and the system can drop.
 """
 
+import argparse
 import re
 import threading
 import time
@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from utils.run import launch, saving
+from driver import run_alone, table_head, table_row
+
+from utils.run.output import Output
 
 import GPT2_training
 from utils import models
-from utils.ranks import gather, say
+from utils.ranks import gather
 
 _MIB = 2**20
 
@@ -65,20 +67,22 @@ def watch_phases(script: Any) -> list[_Phase]:
     watcher = _Watcher()
     models.open_model = watcher.begin_with(models.open_model, phase="opening and sharding")
     script.decay_groups = watcher.begin_with(script.decay_groups, phase="training")
-    saving.export = watcher.begin_with(saving.export, phase="export")
+    export = watcher.begin_with(Output.save_and_export, phase="last save and export")
+    Output.save_and_export = export  # type: ignore[method-assign]
     return watcher.phases
 
 
-def main() -> None:
+def measure(argv: list[str]) -> list[tuple[str, int, int]]:
+    """Each phase's name, and the highest peak and growth of any rank."""
     phases = watch_phases(GPT2_training)
-    GPT2_training.main()
-
-    say("\n| Phase | Peak of any rank, MiB | Growth of any rank, MiB |\n|---|---|---|")
-    for of_each_rank in zip(*gather(phases), strict=True):
-        peak = max(phase.peak for phase in of_each_rank)
-        growth = max(phase.growth for phase in of_each_rank)
-        say(f"| {of_each_rank[0].name} | {peak / _MIB:,.0f} | {growth / _MIB:,.0f} |")
+    GPT2_training.main(argv)
+    return [
+        (same[0].name, max(phase.peak for phase in same), max(phase.growth for phase in same))
+        for same in zip(*gather(phases), strict=True)
+    ]
 
 
-if __name__ == "__main__":
-    launch(main)
+def print_table(args: argparse.Namespace) -> None:
+    print(table_head("Phase", "Peak of any rank, MiB", "Growth of any rank, MiB"))
+    for name, peak, growth in run_alone(("host_memory:measure", [args.flags]), args.ranks):
+        print(table_row(name, f"{peak / _MIB:,.0f}", f"{growth / _MIB:,.0f}"))

@@ -4,6 +4,7 @@ import os
 import random
 import shlex
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -15,11 +16,15 @@ _tests = Path(__file__).parent
 os.environ["HF_DATASETS_CACHE"] = _cache.name
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["PYTHONPATH"] = f"{_tests}{os.pathsep}{_tests.parent / 'distributed' / 'fsdp'}"
+_folders = "tests/helpers", "distributed/fsdp", "benchmarks", "tools"
+os.environ["PYTHONPATH"] = os.pathsep.join(str(_tests.parent / folder) for folder in _folders)
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The usual check would spoil CUDA for a fork.
+if "--gpu" not in sys.argv and "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # So that the usual tests pass alike everywhere.
 # A shell's `&` and nohup have these ignored, here and so in every process that the tests signal.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
-pytest.register_assert_rewrite("harness", "reference")
+pytest.register_assert_rewrite("harness", "reference", "runs")
 
 from harness import SCRIPTS, Ranks, attempt_on_ranks, device_for, end_groups, run_script  # noqa: E402
 from make_tiny_model import make_tiny_model  # noqa: E402
@@ -57,7 +62,6 @@ class Lab:
 
     def argv(self, family, flags, out, ranks):
         """Later flags win, so `flags` can overrule each of these."""
-        family = family.partition("@")[0]
         words = f"--model {self.folder / family} --output-dir {out} --max-length 32 --lr 0.003"
         words += f" --precision fp32 --device {device_for(ranks)}"
         if "--train-data" not in flags:
@@ -91,12 +95,19 @@ class Lab:
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the slow tests too")
+    parser.addoption("--gpu", action="store_true", help="run only the tests that need a GPU")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
-        items[:] = [item for item in items if "slow" not in item.keywords]
+    def is_wanted(item):
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            return False
+        return bool(item.get_closest_marker("gpu")) == config.getoption("--gpu")
+
+    if config.getoption("--gpu") and device_for(1) != "cuda":
+        raise pytest.UsageError("--gpu, but PyTorch sees no GPU. Check the driver and the build.")
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 def pytest_sessionfinish():

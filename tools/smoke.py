@@ -2,27 +2,34 @@
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+from driver import Case, run_cases
+
+from utils.run.launching import count_gpus
 
 import torch
 import transformers
 
 import launcher
-from cases import Case, run_cases
 from make_tiny_model import make_tiny_model
 
 _COMMON = "--max-steps 20 --max-length 64 --lr 0.01 --test-batch-size 64 --eval-first"
 _GPU_CASES = {
+    "fp32": "--precision fp32",
     "bf16": "--precision bf16",
     "fp16": "--precision fp16",
     "cpu offload": "--cpu-offload",
     "activation offload": "--activation-offload",
     "FSDP1": "--fsdp-version 1",
+    "QLoRA": "--lora-rank 4 --quantize nf4 --lr 0.05",
     "compile": "--compile",
 }
 
@@ -60,9 +67,11 @@ def _passes(check: Callable[[], bool]) -> bool:
 
 def _cases(example: str, folder: Path, extras: dict[str, str]) -> dict[str, Case]:
     make_tiny_model(example, folder / "tiny", dropout=0.1)
-    common = [*_COMMON.split(), "--model", str(folder / "tiny"), "--precision", "fp32"]
+    common = [*_COMMON.split(), "--model", str(folder / "tiny")]
     if example == "t5":
         common += ["--max-target-length", "16"]
+    if example == "gpt2":
+        common += ["--sample", "The"]
     runs = {
         "train": ["--save-every", "10"],
         "resume": ["--resume", str(folder / "train" / "checkpoints" / "step-00000010")],
@@ -102,10 +111,21 @@ def run_smoke(
         return {name: _checks(name, folder, extras, done) for name, folder in folders.items()}
 
 
+def lacking_for(flags: str) -> str | None:
+    """An optional dependency that these flags need, and that is not here."""
+    if "--lora-rank" in flags and not find_spec("peft"):
+        return "peft"
+    if "--quantize" in flags and not (find_spec("bitsandbytes") and torch.__version__ >= "2.13"):
+        return "bitsandbytes and torch 2.13"
+    return None
+
+
 def gpu_cases() -> dict[str, str]:
     extras = dict(_GPU_CASES)
     if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):
         print(f"This GPU has no bf16, so {extras.pop('bf16')} is left out.")
+    if lacking := lacking_for(extras["QLoRA"]):
+        print(f"{extras.pop('QLoRA')} is left out, since it needs {lacking}.")
     return extras
 
 
@@ -117,7 +137,8 @@ def main() -> None:
     )  # fmt: skip
     parser.add_argument("--all-cases", action="store_true", help="run the GPU's cases on a CPU too")
     args = parser.parse_args()
-    gpus = torch.cuda.device_count()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    gpus = count_gpus()
     ranks = launcher.default_ranks()
     if gpus < args.require_gpu:
         sys.exit(

@@ -4,7 +4,6 @@ Each ends as equal, refused, not built (it cannot be made tiny, or fails by itse
 """
 
 import argparse
-import contextlib
 import importlib
 import json
 import tempfile
@@ -13,6 +12,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from driver import run_cases
+
 import torch
 import torch.distributed as dist
 import transformers
@@ -20,12 +21,13 @@ from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers.models.auto import modeling_auto
 
-from cases import run_cases
 from export_checkpoint import export_checkpoint
 from launcher import SCRIPTS
 from make_tiny_model import make_tiny_model
 from utils.data import IGNORE, Batch
+from utils.data.batching import collate
 from utils.errors import UserError
+from utils.models.architectures import FLAT
 from utils.ranks import gather
 
 _KINDS = {
@@ -61,6 +63,7 @@ _UNSET = {
     "num_experts_per_tok",
     "n_routed_experts",
 }
+_CPU = torch.device("cpu")
 _TEXTS = ["a rank", "each rank holds a shard of the weights", "gather, use, free", "the loss", "a"]
 
 
@@ -131,19 +134,20 @@ def _stock_inputs(script: str, batch: Batch, padding: int) -> dict[str, torch.Te
     return {"input_ids": ids, "attention_mask": real.long(), "labels": labels}
 
 
-def _difference(script: str, folder: Path, batches: list[Batch], gradients: Any) -> str | None:
+def _step_s_difference(
+    script: str, folder: Path, out: Path, batches: list[Batch], gradients: Any
+) -> str | None:
     auto = _KINDS[script][0]
     model = auto.from_pretrained(folder, dtype=torch.float32).train()
     loss = 0.0
     padding = max(0, getattr(model.config.get_text_config(), "pad_token_id", 0) or 0)
     targets = sum(len(batch.targets) for batch in batches)
-    assert any(batch.attention_mask is not None for batch in batches), "no batch is padded"
     for batch in batches:
         inputs = _stock_inputs(script, batch, padding)
         share = model(**inputs, use_cache=False).loss * len(batch.targets) / targets
         share.backward()
         loss += share.item()
-    ours = json.loads((folder / "out/metrics.jsonl").read_text().splitlines()[0])["loss"]
+    ours = json.loads((out / "metrics.jsonl").read_text().splitlines()[0])["loss"]
     if not abs(ours - loss) < 1e-4 * max(1, loss / 10):
         return f"loss {ours} against {loss}"
     norm = torch.nn.utils.get_total_norm([w.grad for w in model.parameters() if w.grad is not None])
@@ -151,6 +155,15 @@ def _difference(script: str, folder: Path, batches: list[Batch], gradients: Any)
         wanted = torch.zeros_like(weight) if weight.grad is None else weight.grad
         if not (gradients.get(name, 0) - wanted).norm() <= 2e-3 * wanted.norm() + 1e-6 * norm:
             return f"the gradient of {name}"
+    return None
+
+
+def _difference(script: str, folder: Path, batches: list[Batch], gradients: Any) -> str | None:
+    assert any(batch.attention_mask is not None for batch in batches), "no batch is padded"
+    if reason := _step_s_difference(script, folder, folder / "out", batches, gradients):
+        return reason
+    auto = _KINDS[script][0]
+    model = auto.from_pretrained(folder, dtype=torch.float32)
 
     def logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
         return model.eval()(
@@ -176,7 +189,6 @@ def _shapes(folder: Path) -> dict[str, torch.Size]:
 def _export_s_difference(auto: Any, folder: Path) -> str | None:
     """The run's export and export_checkpoint's, against what save_pretrained writes."""
     auto.from_pretrained(folder).save_pretrained(folder / "stock")
-    export_checkpoint(next(folder.glob("out/checkpoints/step-*")), folder / "later")
     for export in (folder / "out/model", folder / "later"):
         if odd := _shapes(export).items() ^ _shapes(folder / "stock").items():
             return f"{export.name}/ and save_pretrained differ in {min(odd)}"
@@ -206,6 +218,23 @@ def _lora_s_difference(script: str, folder: Path) -> str | None:
     return _export_s_difference(auto, folder)
 
 
+def _first_step(main: Any, flags: str) -> tuple[Batch, dict[str, torch.Tensor]]:
+    """Run the script. Returns this rank's first batch, and the whole gradients."""
+    gradients: dict[str, torch.Tensor] = {}
+
+    def keep_gradients(*_: Any) -> None:
+        for name, weight in calls.call_args.args[0].named_parameters():
+            if weight.grad is not None:
+                gradients[name] = weight.grad.full_tensor()
+
+    with (
+        patch.object(main, "summed_loss", wraps=main.summed_loss) as calls,
+        register_optimizer_step_pre_hook(keep_gradients),
+    ):
+        main.main(flags.split())
+    return calls.call_args_list[0].args[1], gradients
+
+
 def check(script: str, family: str, flags: str = "") -> list[str]:
     """On each rank. Returns the verdict, and why."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -214,36 +243,56 @@ def check(script: str, family: str, flags: str = "") -> list[str]:
         if reason := gather(first and _build(script, family, folder))[0]:
             return ["not built", reason]
         main = importlib.import_module(SCRIPTS[script].removesuffix(".py"))
-        gradients: dict[str, torch.Tensor] = {}
         data = f"--train-data {folder}/data.jsonl --val-data {folder}/data.jsonl --max-length 28"
         flags = (
             f"--model {folder} {data} --output-dir {folder}/out --device cpu --timeout 60 {flags}"
         )
+        flags += " --allow-lossy-data"  # A family's tokenizer may not know the tiny one's letters.
         flags += " --max-steps 1 --batch-size 64 --max-grad-norm 0 --checkpoint-format full"
         flags += " --lr 0.01" if "--lora-rank" in flags else " --lr 0"
         if script == "t5":
             flags += " --max-target-length 12 --rouge-examples 1"
-
-        def keep_gradients(*_: Any) -> None:
-            for name, weight in calls.call_args.args[0].named_parameters():
-                if weight.grad is not None:
-                    gradients[name] = weight.grad.full_tensor()
-
-        with contextlib.ExitStack() as hooks:
-            calls = hooks.enter_context(patch.object(main, "summed_loss", wraps=main.summed_loss))
-            hooks.enter_context(register_optimizer_step_pre_hook(keep_gradients))
-            try:
-                main.main(flags.split())
-            except UserError as error:
-                return ["refused", str(error).replace(str(folder), "it")]
-        batches = gather(calls.call_args_list[0].args[1])
+        try:
+            batch, gradients = _first_step(main, flags)
+        except UserError as error:
+            return ["refused", str(error).replace(str(folder), "it")]
+        batches = gather(batch)
+        export_checkpoint(next(folder.glob("out/checkpoints/step-*")), folder / "later")
         reason = None
         if first and "--lora-rank" in flags:
             reason = _lora_s_difference(script, folder)
         elif first:
             reason = _difference(script, folder, batches, gradients)
         reason = gather(reason)[0]
+        if not reason and script == "gpt2" and family in FLAT and "--lora-rank" not in flags:
+            reason = _flat_s_difference(main, folder, flags)
         return ["differs", reason] if reason else ["equal", _planning(main, flags)]
+
+
+def _flat_s_difference(main: Any, folder: Path, flags: str) -> str | None:
+    """Flat calls against the stock model on each row alone, with no window and a short one."""
+    rows = [{"input_ids": list(text.encode()[:28])} for text in _TEXTS * 3]
+    data = folder / "ids.jsonl"
+    config = json.loads((folder / "config.json").read_text())
+    layers = ["sliding_attention", "full_attention"] * 2
+    windowed = config | {"sliding_window": 4, "use_sliding_window": True}
+    windowed |= {"layer_types": layers} if "layer_types" in config else {}
+    for name, settings in [("flat", config), ("windowed", windowed)]:
+        if dist.get_rank() == 0:
+            data.write_text("\n".join(map(json.dumps, rows)))
+            (folder / "config.json").write_text(json.dumps(settings))
+        gather(None)
+        more = f"--train-data {data} --val-data {data} --output-dir {folder / name}"
+        batch, gradients = _first_step(main, f"{flags} {more}")
+        if batch.position_ids is None:
+            return "its batches are not flat"
+        reason = None
+        if dist.get_rank() == 0:
+            alone = [collate([main.make_example(row, None)], [0], _CPU, 28) for row in rows]
+            reason = _step_s_difference("gpt2", folder, folder / name, alone, gradients)
+        if reason := gather(reason)[0]:
+            return f"{name}: {reason}"
+    return None
 
 
 def _planning(main: Any, flags: str) -> str:

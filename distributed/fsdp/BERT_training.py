@@ -10,7 +10,7 @@ import utils.run as run  # First, so that Ctrl-C during the slow imports is one 
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForMaskedLM, PreTrainedTokenizerBase
 
@@ -72,6 +72,26 @@ def shard(model: nn.Module, units: list[nn.Module], args: run.Flags) -> nn.Modul
     return model
 
 
+def train_step(state: TrainState, batches: list[Batch], args: run.Flags) -> dict[str, Tensor]:
+    """One optimizer step. Returns what to log, of which the ranks add up all but the norm."""
+    model = state.model.train()
+    targets = count_targets(sum(len(batch.targets) for batch in batches), args.device)
+    step_loss = torch.zeros((), device=args.device)
+    for batch in accumulate(model, batches, keep_gathered=args.sharding == "grad-op"):
+        loss = summed_loss(model, batch).total / targets  # Every target weighs the same.
+        (loss * args.ranks * state.loss_scale).backward()  # FSDP averages ranks: undo that.
+        step_loss += loss.detach_()  # In place, so that its graph is freed now.
+    norm = clip_gradients(
+        model, args.max_grad_norm, args.grad_norm_type, loss_scale=state.loss_scale
+    )
+    if state.scaler is None or state.scaler.accepts(norm):  # fp16 can overflow.
+        for optimizer in state.optimizers:
+            optimizer.step()
+    model.zero_grad()
+    state.step += 1
+    return {"loss": step_loss, "grad_norm": norm}
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     # 1. Read the flags, and find the checkpoint to go on from, if any.
     command = run.parse_command(
@@ -104,6 +124,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     # 3. Tokenize the data once, and batch it by seed and step.
     tokenizer = models.tokenizer_for(model, args.model)
     splits = data.load_splits(args.sources, tokenizer, tokenize, max_length=args.max_length)
+    models.fit_to_tokens(
+        model, tokenizer, splits, units, checkpoint, allow_lossy=args.allow_lossy_data
+    )
     ordinary = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
     example = partial(make_example, mask_id=tokenizer.mask_token_id, ordinary=ordinary)
     batches_of = partial(Batches, example, device=args.device, max_length=args.max_length)
@@ -115,6 +138,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     validation = batches_of(dataset=splits.validation, batch_size=args.test_batch_size)
     say(data.describe_examples(train, tokenizer, show=args.show_examples))
+    if args.only_looks:
+        return
     identity = run.identify(
         model, splits, max_length=args.max_length, seed=args.seed, batch_size=args.global_batch_size
     )
@@ -164,25 +189,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         for step in range(state.step + 1, schedule.last_step + 1):
             run.seed_dropout(args.seed, step)
             schedule.scale_learning_rates(optimizer, step)
-            model.train()
-
             batches = train.at(step)
-            targets = count_targets(sum(len(batch.targets) for batch in batches), args.device)
-            step_loss = torch.zeros((), device=args.device)
-            for batch in accumulate(model, batches, keep_gathered=args.sharding == "grad-op"):
-                loss = summed_loss(model, batch).total / targets  # Every target weighs the same.
-                (loss * args.ranks * state.loss_scale).backward()  # FSDP averages ranks: undo that.
-                step_loss += loss.detach_()  # In place, so that its graph is freed now.
-            norm = clip_gradients(
-                model, args.max_grad_norm, args.grad_norm_type, loss_scale=state.loss_scale
-            )
-            if state.scaler is None or state.scaler.accepts(norm):  # fp16 can overflow.
-                optimizer.step()
-            optimizer.zero_grad()
-            state.step = step
-
+            figures = train_step(state, batches, args)
             train.prepare(step + 1)  # While the GPU is still busy.
-            output.log_step(batches, loss=step_loss, grad_norm=norm)
+            output.log_step(batches, **figures)
             output.save_and_exit_if_signalled()
             if output.save_due():
                 output.save()

@@ -5,13 +5,14 @@ Launch it with `torchrun --nproc_per_node=8 GPT2_training.py`, or with `python` 
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import utils.run as run  # First, so that Ctrl-C during the slow imports is one line.
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
@@ -73,6 +74,26 @@ def shard(model: nn.Module, units: list[nn.Module], args: run.Flags) -> nn.Modul
     return model
 
 
+def train_step(state: TrainState, batches: list[Batch], args: run.Flags) -> dict[str, Tensor]:
+    """One optimizer step. Returns what to log, of which the ranks add up all but the norm."""
+    model = state.model.train()
+    targets = count_targets(sum(len(batch.targets) for batch in batches), args.device)
+    step_loss = torch.zeros((), device=args.device)
+    for batch in accumulate(model, batches, keep_gathered=args.sharding == "grad-op"):
+        loss = summed_loss(model, batch).total / targets  # Every target weighs the same.
+        (loss * args.ranks * state.loss_scale).backward()  # FSDP averages ranks: undo that.
+        step_loss += loss.detach_()  # In place, so that its graph is freed now.
+    norm = clip_gradients(
+        model, args.max_grad_norm, args.grad_norm_type, loss_scale=state.loss_scale
+    )
+    if state.scaler is None or state.scaler.accepts(norm):  # fp16 can overflow.
+        for optimizer in state.optimizers:
+            optimizer.step()
+    model.zero_grad()
+    state.step += 1
+    return {"loss": step_loss, "grad_norm": norm}
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     # 1. Read the flags, and find the checkpoint to go on from, if any.
     command = run.parse_command(
@@ -97,16 +118,30 @@ def main(argv: Sequence[str] | None = None) -> None:
         model, blocks, wrap=args.wrap, min_params=args.min_params, max_depth=args.max_wrap_depth
     )
     say(run.describe_sharding(model, units, args))
+    if args.dry_run and not (args.train_data and args.max_whole_length):
+        say(Planner(model, args, units).describe_peak())
+        return
+
+    # 3. Tokenize the data once, and batch it by seed and step. Chats decide their own length.
+    tokenizer = models.tokenizer_for(model, args.model, chat_template=args.chat_template)
+    models.stop_at_end_of_turn(model, tokenizer)
+    splits = data.load_splits(args.sources, tokenizer, tokenize, max_length=args.max_length)
+    models.fit_to_tokens(
+        model, tokenizer, splits, units, checkpoint, allow_lossy=args.allow_lossy_data
+    )
+    args = replace(args, max_length=splits.max_length)
     planner = Planner(model, args, units)
     if args.dry_run:
         say(planner.describe_peak())
         return
-
-    # 3. Tokenize the data once, and batch it by seed and step.
-    tokenizer = models.tokenizer_for(model, args.model, chat_template=args.chat_template)
-    models.stop_at_end_of_turn(model, tokenizer)
-    splits = data.load_splits(args.sources, tokenizer, tokenize, max_length=args.max_length)
-    batches_of = partial(Batches, make_example, device=args.device, max_length=args.max_length)
+    batches_of = partial(
+        Batches,
+        make_example,
+        device=args.device,
+        max_length=args.max_length,
+        by_length=splits.may_be_sorted,
+        flat=args.flat and models.can_run_flat(model),
+    )
     train = batches_of(
         dataset=splits.train,
         batch_size=args.batch_size,
@@ -115,12 +150,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     validation = batches_of(dataset=splits.validation, batch_size=args.test_batch_size)
     say(data.describe_examples(train, tokenizer, show=args.show_examples))
+    if args.only_looks:
+        return
     identity = run.identify(
         model, splits, max_length=args.max_length, seed=args.seed, batch_size=args.global_batch_size
     )
 
     # 4. Shard. Compiling and recomputation come first, so that FSDP's gathers stay outside them.
     torch.backends.cuda.enable_cudnn_sdp(train.has_few_shapes)  # It plans anew for each shape.
+    if train.is_flat:
+        models.check_flat_attention(model.config, args.device, args.precision.compute)
     if args.compile:
         models.compile_blocks(model, blocks, static=train.has_few_shapes)
     if args.activation_checkpointing:
@@ -166,25 +205,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         for step in range(state.step + 1, schedule.last_step + 1):
             run.seed_dropout(args.seed, step)
             schedule.scale_learning_rates(optimizer, step)
-            model.train()
-
             batches = train.at(step)
-            targets = count_targets(sum(len(batch.targets) for batch in batches), args.device)
-            step_loss = torch.zeros((), device=args.device)
-            for batch in accumulate(model, batches, keep_gathered=args.sharding == "grad-op"):
-                loss = summed_loss(model, batch).total / targets  # Every target weighs the same.
-                (loss * args.ranks * state.loss_scale).backward()  # FSDP averages ranks: undo that.
-                step_loss += loss.detach_()  # In place, so that its graph is freed now.
-            norm = clip_gradients(
-                model, args.max_grad_norm, args.grad_norm_type, loss_scale=state.loss_scale
-            )
-            if state.scaler is None or state.scaler.accepts(norm):  # fp16 can overflow.
-                optimizer.step()
-            optimizer.zero_grad()
-            state.step = step
-
+            figures = train_step(state, batches, args)
             train.prepare(step + 1)  # While the GPU is still busy.
-            output.log_step(batches, loss=step_loss, grad_norm=norm)
+            output.log_step(batches, **figures)
             output.save_and_exit_if_signalled()
             if output.save_due():
                 output.save()

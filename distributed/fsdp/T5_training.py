@@ -11,7 +11,7 @@ from utils.run.summaries import score_summaries
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
 
@@ -91,6 +91,26 @@ def shard(model: nn.Module, units: list[nn.Module], args: run.Flags) -> nn.Modul
     return model
 
 
+def train_step(state: TrainState, batches: list[Batch], args: run.Flags) -> dict[str, Tensor]:
+    """One optimizer step. Returns what to log, of which the ranks add up all but the norm."""
+    model = state.model.train()
+    targets = count_targets(sum(len(batch.targets) for batch in batches), args.device)
+    step_loss = torch.zeros((), device=args.device)
+    for batch in accumulate(model, batches, keep_gathered=args.sharding == "grad-op"):
+        loss = summed_loss(model, batch).total / targets  # Every target weighs the same.
+        (loss * args.ranks * state.loss_scale).backward()  # FSDP averages ranks: undo that.
+        step_loss += loss.detach_()  # In place, so that its graph is freed now.
+    norm = clip_gradients(
+        model, args.max_grad_norm, args.grad_norm_type, loss_scale=state.loss_scale
+    )
+    if state.scaler is None or state.scaler.accepts(norm):  # fp16 can overflow.
+        for optimizer in state.optimizers:
+            optimizer.step()
+    model.zero_grad()
+    state.step += 1
+    return {"loss": step_loss, "grad_norm": norm}
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     # 1. Read the flags, and find the checkpoint to go on from, if any.
     command = run.parse_command(
@@ -121,7 +141,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
 
     # 3. Tokenize the data once, and batch it by seed and step.
-    tokenizer = models.tokenizer_for(model, args.model)
+    tokenizer = models.tokenizer_for(model, args.model, language=args.language)
     splits = data.load_splits(
         args.sources,
         tokenizer,
@@ -130,8 +150,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         max_input=args.max_length,
         max_target=args.max_target_length,
     )
+    models.fit_to_tokens(
+        model, tokenizer, splits, units, checkpoint, allow_lossy=args.allow_lossy_data
+    )
     example = partial(make_example, start=models.decoder_start(model, tokenizer))
-    batches_of = partial(Batches, example, device=args.device, max_length=args.max_length)
+    batches_of = partial(
+        Batches,
+        example,
+        device=args.device,
+        max_length=args.max_length,
+        pad_multiple=16,  # On a GPU. Compiled, its attention has a graph apart for other lengths.
+    )
     train = batches_of(
         dataset=splits.train,
         batch_size=args.batch_size,
@@ -140,6 +169,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     validation = batches_of(dataset=splits.validation, batch_size=args.test_batch_size)
     say(data.describe_examples(train, tokenizer, show=args.show_examples))
+    if args.only_looks:
+        return
     identity = run.identify(
         model, splits, max_length=args.max_length, seed=args.seed, batch_size=args.global_batch_size
     )
@@ -171,7 +202,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     def validate(rouge_examples: int = 0) -> run.Metrics:
         metrics = run.evaluate(state, validation, summed_loss)
-        if rouge_examples:
+        if rouge_examples and len(splits.validation):
             first_rows = splits.validation.take(min(rouge_examples, len(splits.validation)))
             metrics |= score_summaries(
                 model,
@@ -199,25 +230,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         for step in range(state.step + 1, schedule.last_step + 1):
             run.seed_dropout(args.seed, step)
             schedule.scale_learning_rates(optimizer, step)
-            model.train()
-
             batches = train.at(step)
-            targets = count_targets(sum(len(batch.targets) for batch in batches), args.device)
-            step_loss = torch.zeros((), device=args.device)
-            for batch in accumulate(model, batches, keep_gathered=args.sharding == "grad-op"):
-                loss = summed_loss(model, batch).total / targets  # Every target weighs the same.
-                (loss * args.ranks * state.loss_scale).backward()  # FSDP averages ranks: undo that.
-                step_loss += loss.detach_()  # In place, so that its graph is freed now.
-            norm = clip_gradients(
-                model, args.max_grad_norm, args.grad_norm_type, loss_scale=state.loss_scale
-            )
-            if state.scaler is None or state.scaler.accepts(norm):  # fp16 can overflow.
-                optimizer.step()
-            optimizer.zero_grad()
-            state.step = step
-
+            figures = train_step(state, batches, args)
             train.prepare(step + 1)  # While the GPU is still busy.
-            output.log_step(batches, loss=step_loss, grad_norm=norm)
+            output.log_step(batches, **figures)
             output.save_and_exit_if_signalled()
             if output.save_due():
                 output.save()

@@ -16,7 +16,7 @@ def torchrun_command(ranks: object, *script: object) -> list[str]:
 def default_ranks() -> int:
     import torch  # Slow, and not needed when the user gives a number.
 
-    return torch.cuda.device_count() or 2
+    return torch.cuda.device_count() if torch.cuda.is_available() else 2
 
 
 def main() -> None:

@@ -4,10 +4,14 @@ torchrun --nproc_per_node=2 minimal.py --train-data book.txt --max-steps 100
 """
 
 import argparse
+import hashlib
 import os
+import pickle
+import sys
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,6 +29,19 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer
 
 
+class _PlainUnpickler(pickle.Unpickler):
+    """A checkpoint's `.metadata` is a pickle, which could otherwise run any code."""
+
+    PLAIN = """Metadata MetadataIndex StorageMeta TensorProperties TensorStorageMetadata Size
+        ChunkStorageMetadata _StorageInfo _MEM_FORMAT_ENCODING _get_layout PosixPath float32"""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_ours = module in sys.modules and module.partition(".")[0] in ("torch", "pathlib")
+        if not is_ours or name not in self.PLAIN.split():
+            raise SystemExit(f"error: the checkpoint asks for the code {module}.{name}.")
+        return super().find_class(module, name)
+
+
 def _save(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
     """Every rank writes its own shards. The optimizer's settings stay out, so --lr can change."""
     weights, optimizer_state = get_state_dict(model, optimizer)
@@ -34,13 +51,17 @@ def _save(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path
 def _load(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
     """Every rank reads the parts that it holds now, however many ranks wrote them."""
     weights, optimizer_state = get_state_dict(model, optimizer)
-    stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    with (folder / ".metadata").open("rb") as file:
+        listing = _PlainUnpickler(file).load()
+    reader: Any = dcp.FileSystemReader(folder)
+    reader.read_metadata = lambda **_: listing
+    stored = listing.state_dict_metadata
     moments = optimizer_state["state"]
     assert isinstance(moments, dict)
     for name in list(moments):
         if f"optimizer.{name}.step" not in stored:  # That weight has never had a gradient.
             del moments[name]
-    dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=folder)
+    dcp.load({"model": weights, "optimizer": moments}, storage_reader=reader)
     set_state_dict(
         model,
         optimizer,
@@ -48,6 +69,22 @@ def _load(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path
         optim_state_dict=optimizer_state,
         options=StateDictOptions(strict=False),
     )
+
+
+def _claim(folder: Path, run: str) -> None:
+    """Refuse a folder that holds another run: of other data, another model, or another script."""
+    mark = folder / "run.txt"
+    if mark.exists():
+        is_another_s = mark.read_text() != run
+    else:
+        has_results = any(folder.glob("model/*")) or any(folder.glob("checkpoints/*"))
+        is_another_s = has_results and not any(folder.glob("step-*"))
+    if is_another_s:
+        raise SystemExit(f"error: {folder} holds another run. Pass another --output-dir.")
+    dist.barrier()  # All ranks have looked.
+    if dist.get_rank() == 0:
+        folder.mkdir(parents=True, exist_ok=True)
+        mark.write_text(run)
 
 
 def main() -> None:
@@ -80,6 +117,7 @@ def main() -> None:
     tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
     if len(tokens) < 2:
         raise SystemExit(f"error: {args.train_data} holds no text to train on.")
+    _claim(args.output_dir, run=f"{args.model} on {hashlib.sha256(text.encode()).hexdigest()}\n")
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     model.train()
     positions = getattr(model.config, "max_position_embeddings", args.max_length)
@@ -125,12 +163,14 @@ def main() -> None:
         total = F.cross_entropy(logits.flatten(0, 1), mine[:, 1:].flatten(), reduction="sum")
         loss = total / batch[:, 1:].numel()
         (loss * ranks).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0)  # Over all shards.
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0)  # Over all shards.
         optimizer.step()
         optimizer.zero_grad()
 
         loss = loss.detach()
         dist.all_reduce(loss)
+        if not (loss + norm.full_tensor()).isfinite():  # type: ignore[attr-defined]
+            raise SystemExit(f"error: the loss is not finite at step {step}. Lower --lr.")
         if rank == 0:
             print(f"step {step} loss {loss.item():.6f}", flush=True)
         if step % 500 == 0 or step == args.max_steps:

@@ -19,7 +19,8 @@ export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$(((SLURM_CPUS_ON_NODE + 7) / 8))}
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
 # A requeued job keeps its id, so it finds its own checkpoints.
-srun torchrun --nnodes="$SLURM_NNODES" --nproc_per_node=gpu \
+# Without --kill-on-bad-exit, a node would wait for the time limit if another has crashed.
+srun --kill-on-bad-exit=1 torchrun --nnodes="$SLURM_NNODES" --nproc_per_node=gpu \
   --rdzv-backend=c10d --rdzv-endpoint="$head_node:29500" --rdzv-id="$SLURM_JOB_ID" \
   "$1" --output-dir "runs/slurm-$SLURM_JOB_ID" --resume --save-every 500 --keep-last 2 "${@:2}" &
 training=$!

@@ -42,7 +42,16 @@ def checkpoint_activations(
 
 
 def _recompute(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    """`checkpoint` saves the random state only of devices that its positional arguments are on."""
+    named = {name: value for name, value in kwargs.items() if isinstance(value, torch.Tensor)}
+    if any(isinstance(value, torch.Tensor) for value in args):
+        named = {}  # Passed on as they are, they stay shared between the blocks under offload.
+
+    def call(*inputs: Any) -> Any:
+        tensors = dict(zip(named, inputs[len(args) :], strict=True))
+        return forward(*inputs[: len(args)], **kwargs | tensors)
+
+    return checkpoint(call, *args, *named.values(), use_reentrant=False)
 
 
 def _save_on_host(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

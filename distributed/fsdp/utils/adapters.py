@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .errors import UserError
@@ -18,6 +19,8 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
             without_fsdp1 = [part for part in name.split(".") if part != "_fsdp_wrapped_module"]
             layers[".".join(without_fsdp1)] = module
     for name, layer in layers.items():
+        if trains_tokens(layer):
+            continue
         if not _is_plain_lora(layer):
             raise UserError(f"only plain LoRA on linear layers can be merged, and {name} is not.")
         if uses[layer.base_layer.weight] > 1:
@@ -25,6 +28,11 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
                 f"{name} has a tied weight, so its adapter cannot be merged. Leave it out."
             )
     return layers
+
+
+def trains_tokens(layer: Any) -> bool:
+    """Whether it replaces some rows of an embedding or a head."""
+    return hasattr(layer, "trainable_tokens_delta")
 
 
 def _is_plain_lora(layer: Any) -> bool:
@@ -36,31 +44,43 @@ def _is_plain_lora(layer: Any) -> bool:
 def merged(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """`weights` as the model would have them without peft, with each adapter's update added."""
     layers = lora_layers(model)
-    names = [name for name in weights if ".lora_" not in name]
+    names = [name for name in weights if not is_adapter(name)]
     return {plain_name(name): merged_weight(layers, name, weights) for name in names}
+
+
+def is_adapter(name: str) -> bool:
+    """Whether a tensor is one that peft has added."""
+    return ".lora_" in name or ".trainable_tokens_" in name
 
 
 def plain_name(name: str) -> str:
     """A weight's name as it was before peft."""
-    return name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+    name = name.removeprefix("base_model.model.")
+    return name.replace(".token_adapter.", ".").replace(".base_layer.", ".")
 
 
 def parts_of(layers: dict[str, Any], name: str) -> list[str]:
-    """`name` and, if that weight is adapted, the names of its adapter's two matrices."""
+    """`name` and, if that weight is adapted, the names of its adapter's matrices."""
     layer = name.removesuffix(".base_layer.weight")
     if layer not in layers:
         return [name]
-    (adapter,) = layers[layer].scaling
+    (adapter,) = layers[layer].active_adapters
+    if trains_tokens(layers[layer]):
+        return [name, f"{layer}.trainable_tokens_delta.{adapter}"]
     return [name, f"{layer}.lora_A.{adapter}.weight", f"{layer}.lora_B.{adapter}.weight"]
 
 
 def merged_weight(layers: dict[str, Any], name: str, weights: dict[str, Tensor]) -> Tensor:
     """An adapted weight comes in fp32. `weights` must have its `parts_of`."""
-    parts = [weights[part] for part in parts_of(layers, name)]
-    if len(parts) == 1:
-        return parts[0]
-    base, down, up = parts
+    base, *adapter = (weights[part] for part in parts_of(layers, name))
+    if not adapter:
+        return base
     layer = layers[name.removesuffix(".base_layer.weight")]
+    if trains_tokens(layer):
+        (tokens,) = layer.token_indices.values()
+        rows = torch.tensor(tokens, device=base.device)
+        return base.float().index_copy(0, rows, adapter[0].float())
+    down, up = adapter
     (scale,) = layer.scaling.values()
     update = scale * up.float() @ down.float()
     return base + (update.T if layer.fan_in_fan_out else update)

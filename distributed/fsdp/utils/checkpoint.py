@@ -27,6 +27,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 from torch.distributed.checkpoint.stateful import Stateful
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -36,7 +37,24 @@ from .errors import UserError, raise_together
 Tensors = dict[str, Tensor]
 _Slots = dict[str, dict[str, Any]]  # For each weight's name, what an optimizer keeps of it.
 _FULL_FILE = "state.safetensors"
-_DISK_ERRORS = OSError, SafetensorError
+DISK_ERRORS = OSError, SafetensorError
+# All that the listing of a sharded checkpoint is made of, beside torch's types of number.
+_PLAIN_DATA = {
+    "torch": ["Size"],
+    "torch.serialization": ["_get_layout"],
+    "torch.distributed.checkpoint.filesystem": ["_StorageInfo"],
+    "torch.distributed.checkpoint.metadata": [
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    ],
+    "pathlib": ["PosixPath"],
+    "pathlib._local": ["PosixPath"],
+}
 
 
 @dataclass
@@ -68,8 +86,9 @@ def save_sharded(state: TrainState, folder: Path | str) -> None:
 def load_sharded(state: TrainState, folder: Path | str) -> None:
     """Each rank reads the parts that it holds now, however many ranks wrote them."""
     with raise_together(f"cannot read {folder}: {{}}.", catch=Exception):
-        shapes = {name: about.size for name, about in _sharded_listing(folder).items()}
-    _load(state, shapes, read=lambda tensors: dcp.load(tensors, checkpoint_id=folder))
+        reader = SafeReader(folder)
+    shapes = {name: about.size for name, about in reader.tensors.items()}
+    _load(state, shapes, read=lambda tensors: dcp.load(tensors, storage_reader=reader))
 
 
 def save_full(state: TrainState, folder: Path | str) -> None:
@@ -79,7 +98,7 @@ def save_full(state: TrainState, folder: Path | str) -> None:
 
 def load_full(state: TrainState, folder: Path | str) -> None:
     """Each rank cuts its shards from the file, one tensor at a time."""
-    with raise_together(f"cannot read {folder}: {{}}.", catch=_DISK_ERRORS):
+    with raise_together(f"cannot read {folder}: {{}}.", catch=DISK_ERRORS):
         file = safe_open(Path(folder, _FULL_FILE), "pt")
 
     def read(tensors: Tensors) -> None:
@@ -103,19 +122,19 @@ def export_model(
 
     Rank 0 holds the whole model for this, and the names are those of its `state_dict`.
     """
-    weights = gather_on_rank_0(without_aliases(model, get_model_state_dict(model)))
-    with raise_together(_cannot_write(folder), catch=_DISK_ERRORS, group=group):
+    weights = gather_on_rank_0(sharded_weights(model))
+    with raise_together(_cannot_write(folder), catch=DISK_ERRORS, group=group):
         if dist.get_rank() == 0:
             if hasattr(model, "peft_config"):
                 from .adapters import merged  # Which a copy of this file needs only for peft.
 
                 weights = merged(model, weights)
             Path(folder).mkdir(parents=True, exist_ok=True)
-            write_model_files(model, tokenizer, folder)
+            _write_model_files(model, tokenizer, folder)
             write_tensors(weights, Path(folder, "model.safetensors"))
 
 
-def write_model_files(model: Any, tokenizer: Any, folder: Path | str) -> None:
+def _write_model_files(model: Any, tokenizer: Any, folder: Path | str) -> None:
     """All that `from_pretrained` needs besides the weights. A plain module has none of it."""
     if hasattr(model, "save_pretrained"):
         model.config.save_pretrained(folder)
@@ -147,8 +166,8 @@ class StoredWeights:
             self._mapped = load_file(Path(folder, _FULL_FILE))
             forms = {name: (tensor.shape, tensor.dtype) for name, tensor in self._mapped.items()}
         else:
-            self._reader = _Reader(folder)
-            listing: Any = self._reader.read_metadata().state_dict_metadata
+            self._reader = SafeReader(folder)
+            listing = self._reader.tensors
             forms = {name: (about.size, about.properties.dtype) for name, about in listing.items()}
         self.blanks = {  # Each weight's shape and type.
             name.removeprefix("model."): torch.empty(shape, dtype=dtype, device="meta")
@@ -165,24 +184,54 @@ class StoredWeights:
         return tensors
 
 
-class _Reader(dcp.FileSystemReader):
-    """It reads its listing only once, which for a large model takes seconds."""
+class SafeReader(dcp.FileSystemReader):
+    """A sharded checkpoint's `.metadata` is a pickle, which PyTorch's reader lets run any code."""
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        if not hasattr(self, "_listing"):
-            self._listing = super().read_metadata(*args, **kwargs)
+    def __init__(self, folder: Path | str):
+        super().__init__(folder)
+        with Path(folder, ".metadata").open("rb") as file:
+            try:
+                self._listing = _PlainUnpickler(file).load()
+                self.tensors = self._listing.state_dict_metadata
+            except Exception as error:  # A broken pickle can fail in any way.
+                raise UserError(
+                    f"{file.name} is not the plain listing of a checkpoint: {error}. It was not "
+                    "run. Get a sound copy, or an export."
+                ) from None
+
+    def read_metadata(self, *_: Any, **__: Any) -> Any:
         return self._listing
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        is_a_type = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not is_a_type and name not in _PLAIN_DATA.get(module, ()):
+            raise pickle.UnpicklingError(f"it asks for the code {module}.{name}")
+        return super().find_class(module, name)
 
 
 def snapshot(state: TrainState) -> Tensors:
     """This rank's part of the state. The tensors may be the live ones, not copies."""
-    tensors = _flat_model(state, get_model_state_dict(state.model))
+    tensors = _flat_model(state, get_model_state_dict(state.model, options=_options(state.model)))
     for optimizer in state.optimizers:
         # Asked for the state of an optimizer that has none, PyTorch makes one up by taking a step.
         if _has_stepped(optimizer):
-            saved: Any = get_optimizer_state_dict(state.model, optimizer)
+            saved: Any = get_optimizer_state_dict(
+                state.model, optimizer, options=_options(state.model)
+            )
             tensors |= _flat_slots(saved["state"])
     return tensors | _flat_extras(state) | _flat_counters(state)
+
+
+def sharded_weights(model: nn.Module) -> Tensors:
+    """This rank's part of each weight and buffer, with a tied one only under its first name."""
+    return without_aliases(model, get_model_state_dict(model, options=_options(model)))
+
+
+def _options(model: nn.Module) -> StateDictOptions:
+    """FSDP1's state dicts are copies, for which a GPU that trains may have no room."""
+    return StateDictOptions(cpu_offload=isinstance(model, FullyShardedDataParallel))
 
 
 def gather_on_rank_0(tensors: Tensors) -> Tensors:
@@ -200,7 +249,7 @@ def gather_on_rank_0(tensors: Tensors) -> Tensors:
 def write_sharded(
     tensors: Tensors, folder: Path | str, group: dist.ProcessGroup | None = None
 ) -> None:
-    with raise_together(_cannot_write(folder), catch=_DISK_ERRORS, group=group):
+    with raise_together(_cannot_write(folder), catch=DISK_ERRORS, group=group):
         if dist.get_rank() == 0:  # It is written last, so half an overwrite will not load.
             Path(folder, ".metadata").unlink(missing_ok=True)
     # Copying ahead uses the thread's current GPU, which for any rank's writer thread is GPU 0.
@@ -209,13 +258,14 @@ def write_sharded(
         dcp.save(tensors, storage_writer=writer, process_group=group)
     except dcp.CheckpointException as error:  # All ranks get it, with every rank's failure.
         cause, _ = next(iter(error.failures.values()))
+        cause = cause.__context__ or cause  # torch.save hides a full disk behind its own error.
         raise UserError(_cannot_write(folder, str(cause))) from error
 
 
 def write_full(
     tensors: Tensors, folder: Path | str, group: dist.ProcessGroup | None = None
 ) -> None:
-    with raise_together(_cannot_write(folder), catch=_DISK_ERRORS, group=group):
+    with raise_together(_cannot_write(folder), catch=DISK_ERRORS, group=group):
         if dist.get_rank() == 0:
             Path(folder).mkdir(parents=True, exist_ok=True)
             write_tensors(tensors, Path(folder, _FULL_FILE))
@@ -231,10 +281,6 @@ def write_tensors(tensors: Tensors, path: Path) -> None:
 
 def _cannot_write(folder: Path | str, cause: str = "{}") -> str:
     return f"cannot write {folder}: {cause}. Earlier checkpoints are whole: make room, and resume."
-
-
-def _sharded_listing(folder: Path | str) -> dict[str, Any]:
-    return dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
 
 
 def _has_stepped(optimizer: Optimizer) -> bool:

@@ -28,7 +28,7 @@ def raise_together(
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise _first_failure(UserError(message.replace("{}", cause)), group) from error
     except Exception as error:
-        _failures(RuntimeError(f"rank {dist.get_rank()} failed: {error!r}"), group)
+        _failures(RuntimeError(f"another rank failed: {error!r}"), group)
         raise  # A bug keeps its own traceback.
     if others := _failures(None, group):
         raise others[0]
@@ -39,7 +39,9 @@ def _first_failure(mine: Exception, group: dist.ProcessGroup | None) -> Exceptio
 
 
 def _failures(mine: Exception | None, group: dist.ProcessGroup | None) -> list[Exception]:
-    """Tell the other ranks how this one fared, and learn which of them failed."""
-    everyone: list[Exception | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, mine, group)
+    """Tell the other ranks, if there are any, how this one fared, and learn which failed."""
+    everyone = [mine]
+    if dist.is_initialized():
+        everyone *= dist.get_world_size()
+        dist.all_gather_object(everyone, mine, group)
     return [failure for failure in everyone if failure is not None]

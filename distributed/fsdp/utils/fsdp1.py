@@ -1,7 +1,7 @@
 """All that differs under FSDP1, the FullyShardedDataParallel wrapper class."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import nn
@@ -87,6 +87,17 @@ def plain_name(name: str) -> str:
     return name.replace("_fsdp_wrapped_module.", "")
 
 
-def root_gathered(model: nn.Module) -> AbstractContextManager[object]:
-    """Hold the root's own parameters in full, for a method that bypasses `forward`."""
-    return FSDP.summon_full_params(model, recurse=False, writeback=False)
+def run_gathered(model: FSDP, method: str, **inputs: Any) -> Any:
+    """Call a method such as `generate` through the wrapper, which gathers the root for it.
+
+    `summon_full_params` would gather the root in fp32, while the blocks compute in 16 bits.
+    """
+    inner: Any = model.module
+    forward = inner.forward
+
+    def detour(**inputs: Any) -> Any:
+        inner.forward = forward  # The method calls it.
+        return getattr(inner, method)(**inputs)
+
+    inner.forward = detour
+    return model(**inputs)

@@ -12,6 +12,23 @@ from torch import Tensor, nn
 from .errors import UserError
 
 
+class DeferredWeight(nn.Parameter):
+    """A weight on the meta device, whose values are read when they are needed."""
+
+    read: Callable[[], Tensor]
+
+
+def defer(weight: nn.Parameter, read: Callable[[], Tensor]) -> None:
+    """Make a weight on the meta device a `DeferredWeight`. In place, so that it stays tied."""
+    deferred = DeferredWeight(weight.data, requires_grad=weight.requires_grad)
+    deferred.read = read
+    torch.utils.swap_tensors(weight, deferred)
+
+
+def values_of(weight: Tensor) -> Tensor:
+    return weight.read() if isinstance(weight, DeferredWeight) else weight
+
+
 def materializer(
     model: nn.Module, seed: int, frozen_dtype: torch.dtype = torch.float32
 ) -> Callable[[nn.Module], None]:
@@ -26,26 +43,22 @@ def materializer(
     names = {
         id(tensor): name
         for name, tensor in _tensors(model).items()
-        if tensor.is_meta and not hasattr(tensor, "read_values")
+        if tensor.is_meta and not isinstance(tensor, DeferredWeight)
     }
     skeleton = copy.deepcopy(model) if names else model
 
     def materialize(unit: nn.Module) -> None:
         for tensor in _tensors(unit).values():
-            if hasattr(tensor, "read_values"):
-                read = nn.Parameter(values_of(tensor), requires_grad=tensor.requires_grad)
+            if isinstance(tensor, DeferredWeight):
+                read = nn.Parameter(tensor.read(), requires_grad=tensor.requires_grad)
                 torch.utils.swap_tensors(tensor, read)
             elif tensor.is_meta:
                 torch.utils.swap_tensors(tensor, draw_fresh(skeleton, names[id(tensor)], seed))
-            if type(tensor) is nn.Parameter:  # An inner unit's are sharded already.
+            # An inner unit's are sharded already, and quantized ones are bytes.
+            if type(tensor) is nn.Parameter and tensor.is_floating_point():
                 tensor.data = _as_master_weight(tensor, frozen_dtype)
 
     return materialize
-
-
-def values_of(weight: Tensor) -> Tensor:
-    """A weight on the meta device may have a function `read_values`, which reads it when needed."""
-    return weight.read_values() if hasattr(weight, "read_values") else weight
 
 
 def _as_master_weight(weight: Tensor, frozen_dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,7 @@
-"""Arrange the ranks in a mesh, and let them speak and agree on the host."""
+"""Arrange the ranks in a mesh, and let them speak and agree on the host.
+
+Without a process group, the one process speaks and agrees with itself.
+"""
 
 import os
 import re
@@ -13,6 +16,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from .errors import Catch, raise_together
+
+
+def is_first() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
 
 
 def local_rank() -> int:
@@ -44,6 +51,8 @@ def host_group(purpose: str = "main") -> dist.ProcessGroup:
 
 def gather(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
     """Every rank's `value`, on every rank. It never waits for the GPU."""
+    if not dist.is_initialized():
+        return [value]
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value, group or host_group())
     return values
@@ -53,7 +62,9 @@ def together(
     message: str = "{}", catch: Catch = OSError, group: dist.ProcessGroup | None = None
 ) -> AbstractContextManager[None]:
     """`raise_together` on the patient group."""
-    return raise_together(message, catch, group or host_group())
+    if dist.is_initialized():
+        group = group or host_group()
+    return raise_together(message, catch, group)
 
 
 def as_text(message: str) -> str:
@@ -61,9 +72,14 @@ def as_text(message: str) -> str:
     return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], message)
 
 
+def as_line(message: str) -> str:
+    """`as_text` for what must be one line, whatever a file's name in it holds."""
+    return as_text(message).replace("\n", "\\n")
+
+
 def say(message: str) -> None:
     """Print on rank 0. Neither an ASCII terminal nor a closed one stops a run."""
-    if dist.get_rank() == 0:
+    if is_first():
         encoding = sys.stdout.encoding or "utf-8"
         printable = as_text(message).encode(encoding, "backslashreplace").decode(encoding)
         with suppress(OSError):

@@ -1,9 +1,12 @@
-"""From users' files to tokens to batches. Nothing here knows of FSDP."""
+"""From users' files to batches: sources, reading, columns, templates, tokens, splits, batching.
 
-from ._showing import describe_examples
-from .batching import IGNORE, Batch, Batches, Example
-from .encoding import frame, in_groups, pack, truncated
-from .instructions import tokenize_chat
-from .masking import mask_tokens
-from .records import Document
-from .tokens import Sources, Splits, load_splits
+Nothing here knows of FSDP.
+"""
+
+from .batching import Batch, Batches
+from .chats import as_chat
+from .showing import describe_examples
+from .sources import Sources
+from .splits import Splits, load_splits
+from .templates import tokenize_chat
+from .tokens import IGNORE, Document, Example, frame, in_groups, mask_tokens, pack, truncated

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,24 +11,29 @@ import torch.distributed as dist
 from datasets import Dataset
 from torch import Tensor
 
-from . import _groups
-from .progress import progress
+from .examples import GROUP_MARK
+from .report import progress
+from .tokens import IGNORE, Example
 
-IGNORE = -100  # The label of a position that has no target.
 _POOL = 50  # Batches sorted by length together. More would pad less, and shuffle less.
 _FEW_LENGTHS = 4
-_USUAL_KEYS = "input_ids", "decoder_input_ids", "labels"
+_CAUSAL_KEYS = "input_ids", "labels"
+_USUAL_KEYS = *_CAUSAL_KEYS, "decoder_input_ids"
 
-Example = dict[str, Any]  # Lists or arrays of token ids, and any fields of one's own.
 MakeExample = Callable[[dict[str, Any], np.random.Generator], Example]
 
 
 @dataclass
 class Batch:
-    """One forward call's input, padded on the right. Filler has no rows and no targets."""
+    """One forward call's input: padded on the right, or flat, with its examples end to end.
+
+    Filler has no rows and no targets.
+    """
 
     input_ids: Tensor
-    attention_mask: Tensor | None  # None without padding, which allows the fastest kernels.
+    # None without padding, which allows the fastest kernels. A flat batch has here where its
+    # examples begin and end, which our attention obeys, and any other fails on.
+    attention_mask: Tensor | None
     decoder_input_ids: Tensor | None
     positions: Tensor  # The places in the flattened output that have a target.
     targets: Tensor
@@ -36,18 +41,22 @@ class Batch:
     lengths: list[tuple[int, int]]  # Each example's real input and decoder tokens.
     # The examples' other keys: numbers as a tensor, padded with 0, and all else as a list.
     fields: dict[str, Any] = field(default_factory=dict)
+    position_ids: Tensor | None = None  # Only a flat batch has them.
 
     @property
     def tokens(self) -> int:
         return sum(inputs + decoded for inputs, decoded in self.lengths)
 
 
-def collate(examples: list[Example], rows: list[int], device: torch.device, limit: int) -> Batch:
-    """Pad to the longest row; on a GPU to a multiple of 8, where that is within `limit`."""
+def collate(
+    examples: list[Example], rows: list[int], device: torch.device, limit: int, multiple: int = 8
+) -> Batch:
+    """Pad to the longest row; on a GPU to a `multiple`, where that is within `limit`."""
+    alignment = _Alignment(1 if device.type == "cpu" else multiple, limit)
 
     def padded(key: str, padding: int) -> Tensor:
         sequences = [example[key] for example in examples] or [[padding]]
-        return _pad(sequences, padding, np.int64, device, limit)
+        return _pad(sequences, padding, np.int64, alignment)
 
     lengths = [
         (len(example["input_ids"]), len(example.get("decoder_input_ids", ())))
@@ -70,16 +79,31 @@ def collate(examples: list[Example], rows: list[int], device: torch.device, limi
         targets=_send(labels[positions], device),
         rows=rows,
         lengths=lengths,
-        fields=_own_fields(examples, device, limit),
+        fields=_own_fields(examples, device, alignment),
     )
 
 
-def _pad(
-    sequences: list[Any], padding: int, dtype: Any, device: torch.device, limit: int
-) -> Tensor:
+def collate_flat(examples: list[Example], rows: list[int], device: torch.device) -> Batch:
+    """One row, without padding."""
+    lengths = [len(example["input_ids"]) for example in examples]
+    joined = {key: np.hstack([example[key] for example in examples]) for key in _CAUSAL_KEYS}
+    batch = collate([joined], rows, device, limit=0)
+    batch.lengths = [(length, 0) for length in lengths]
+    borders = torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32)
+    batch.attention_mask = _send(borders.view(1, 1, 1, -1), device)  # As 4D, it is passed on.
+    batch.position_ids = _send(torch.cat(list(map(torch.arange, lengths)))[None], device)
+    return batch
+
+
+class _Alignment(NamedTuple):
+    multiple: int
+    limit: int
+
+
+def _pad(sequences: list[Any], padding: int, dtype: Any, alignment: _Alignment) -> Tensor:
     width = max(map(len, sequences))
-    aligned = 8 * math.ceil(width / 8)
-    if device.type != "cpu" and aligned <= limit:
+    aligned = alignment.multiple * math.ceil(width / alignment.multiple)
+    if aligned <= alignment.limit:
         width = aligned
     table = np.full((len(sequences), width), padding, dtype)
     for row, sequence in zip(table, sequences, strict=True):
@@ -93,7 +117,9 @@ def _send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
-def _own_fields(examples: list[Example], device: torch.device, limit: int) -> dict[str, Any]:
+def _own_fields(
+    examples: list[Example], device: torch.device, alignment: _Alignment
+) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key in dict.fromkeys(key for example in examples for key in example):
         if key in _USUAL_KEYS:
@@ -109,10 +135,37 @@ def _own_fields(examples: list[Example], device: torch.device, limit: int) -> di
         if dtype is None:
             fields[key] = values
         elif np.ndim(values[0]) == 1:
-            fields[key] = _send(_pad(values, 0, dtype, device, limit), device)
+            fields[key] = _send(_pad(values, 0, dtype, alignment), device)
         else:
             fields[key] = _send(torch.from_numpy(np.array(values, dtype)), device)
     return fields
+
+
+def deal_by_tokens(rows: np.ndarray, sizes: np.ndarray, ranks: int, room: int) -> list[list[int]]:
+    """The fewest equal shares for each rank, none over `room`. Each row goes to the emptiest."""
+    calls = math.ceil(sizes.sum() / (room * ranks))
+    while True:
+        shares: list[list[int]] = [[] for _ in range(calls * ranks)]
+        loads = np.zeros(len(shares), dtype=np.int64)
+        for row, size in zip(rows.tolist(), sizes, strict=True):
+            emptiest = loads.argmin()
+            shares[emptiest].append(row)
+            loads[emptiest] += size
+        if loads.max() <= max(room, sizes.max()):
+            return shares
+        calls += 1
+
+
+def _parts(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """A stored row may hold a group of examples, or the texts that were packed into it."""
+    if "borders" in row:
+        texts = {key: np.split(row[key], row["borders"]) for key in _CAUSAL_KEYS if key in row}
+        return [dict(zip(texts, parts, strict=True)) for parts in zip(*texts.values(), strict=True)]
+    examples: dict[str, dict[str, Any]] = {}
+    for name, value in row.items():
+        key, _, number = name.partition(GROUP_MARK)
+        examples.setdefault(number, {})[key] = value
+    return list(examples.values())
 
 
 class Batches:
@@ -121,6 +174,10 @@ class Batches:
     `make_example` turns a stored row into `input_ids`, one of `labels` for each output
     position and, for an encoder-decoder, `decoder_input_ids`. Without a `seed`, nothing is
     shuffled, and every epoch makes the same random draws.
+
+    With `by_length`, a step's rows are of similar length, which saves padding. But each step is
+    divided by its own targets, so short rows then weigh more. Without it they are drawn at random,
+    and with `flat` they are laid end to end, in as few calls as hold their tokens.
     """
 
     def __init__(
@@ -132,25 +189,47 @@ class Batches:
         batch_size: int,
         global_batch_size: int | None = None,
         seed: int | None = None,
+        *,
+        by_length: bool = True,
+        flat: bool = False,
+        pad_multiple: int = 8,
     ):
         self.dataset = dataset
+        self.by_length = by_length
         self._make_example = make_example
         self._device = device
         self._max_length = max_length
+        self._pad_multiple = pad_multiple
         self._micro_size = batch_size
         self._size = global_batch_size or batch_size * dist.get_world_size()
         self._seed = seed
         self.steps_per_epoch = math.ceil(len(dataset) / self._size)
 
         self._arrow = dataset.with_format("arrow")
-        self._lengths = self._arrow.select_columns("length")[:]["length"].to_numpy()
+        self._lengths = dataset.data.column("length").to_numpy()
         self._epoch = -1  # That of `_order`.
         self._prepared: dict[int, list[Batch]] = {}
+        self.is_flat = flat and not by_length and self._gains_by_being_flat()
+
+    @property
+    def _is_packed(self) -> bool:
+        """Whether some rows hold several texts."""
+        if "borders" not in self.dataset.column_names:
+            return False
+        return self.dataset.data.column("borders").null_count < len(self.dataset)
+
+    def _gains_by_being_flat(self) -> bool:
+        """Fields of one's own are padded beside their examples, so those are not flat."""
+        if len(self.dataset) == 0 or self.examples([0])[0].keys() != set(_CAUSAL_KEYS):
+            return False
+        if any(GROUP_MARK in name for name in self.dataset.column_names):
+            return False  # A group's `length` is that of its first example alone.
+        return self._is_packed or self._lengths.mean() < 0.99 * self._lengths.max()
 
     @property
     def has_few_shapes(self) -> bool:
         """Whether nearly all batches are shaped alike, as those of packed text are."""
-        if len(self.dataset) == 0 or len(np.unique(self._lengths)) > _FEW_LENGTHS:
+        if self.is_flat or self._is_packed or not 0 < len(np.unique(self._lengths)) <= _FEW_LENGTHS:
             return False
         first, *others = self.examples([0])
         return not others and "decoder_input_ids" not in first  # Their lengths are not counted.
@@ -168,6 +247,8 @@ class Batches:
             return np.argsort(-self._lengths, kind="stable")
         random = np.random.default_rng([self._seed, epoch])
         order = random.permutation(len(self.dataset))
+        if not self.by_length:
+            return order
         # The short last batch stays last, and out of the pools, so that its rows are random.
         whole = order[: len(order) - len(order) % self._size]
         for pool in np.split(whole, range(0, len(whole), _POOL * self._size)):
@@ -186,22 +267,29 @@ class Batches:
 
     def _make(self, step: int) -> Iterator[Batch]:
         rows = self.rows(step)
+        if not self.by_length:  # The longest first, which evens out flat calls, and pads least.
+            rows = rows[np.argsort(-self._lengths[rows], kind="stable")]
         ranks = dist.get_world_size()
-        calls = math.ceil(len(rows) / (self._micro_size * ranks))
-        for share in np.array_split(rows, calls * ranks)[dist.get_rank() :: ranks]:
-            if len(share):
-                yield self._collate(share.tolist())
-            else:
+        if self.is_flat:
+            room = self._micro_size * self._max_length
+            shares = deal_by_tokens(rows, self._lengths[rows], ranks=ranks, room=room)
+        else:
+            calls = math.ceil(len(rows) / (self._micro_size * ranks))
+            shares = [share.tolist() for share in np.array_split(rows, calls * ranks)]
+        for share in shares[dist.get_rank() :: ranks]:
+            if not share:
                 yield self._filler(like=int(rows[0]))
-
-    def _collate(self, numbers: list[int]) -> Batch:
-        return collate(self.examples(numbers), numbers, self._device, self._max_length)
+            elif self.is_flat:
+                yield collate_flat(self.examples(share), share, self._device)
+            else:
+                examples = self.examples(share)
+                yield collate(examples, share, self._device, self._max_length, self._pad_multiple)
 
     def _filler(self, like: int) -> Batch:
         """One token and no target. It has the fields of a real row, so that a loss finds them."""
         filler = collate([], [], self._device, self._max_length)
-        real = _own_fields(self.examples([like])[:1], self._device, self._max_length)
-        for key, value in real.items():
+        real = collate(self.examples([like])[:1], [like], self._device, self._max_length)
+        for key, value in real.fields.items():
             if isinstance(value, Tensor):
                 shape = filler.input_ids.shape if value.ndim == 2 else value.shape
                 value = value.new_zeros(shape)
@@ -216,7 +304,7 @@ class Batches:
         examples = []
         for number, row in zip(numbers, self._read(numbers), strict=True):
             random = np.random.default_rng([*draw, number, 1])
-            examples += [self._make_example(part, random) for part in _groups.split(row)]
+            examples += [self._make_example(part, random) for part in _parts(row)]
         return examples
 
     def _read(self, numbers: list[int]) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from .records import Document
+from .tokens import Document
 
 _PACKAGES = ["", "asyncio", "collections", "email", "http", "importlib", "logging", "unittest"]
 

@@ -1,111 +1,74 @@
 """Rows of `input_ids`: each is one example, as it is, special tokens included."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import UserError
-from . import formats
-from ._cells import normal
-from .batching import IGNORE
-from .records import Other, guarded, note_rows
+from .report import CUT, Report
+from .sources import Sources
+from .tokens import IGNORE
 
 _MASKS = ["completion_mask", "assistant_masks"]  # A 0 marks a token that is no target.
 _ABOUT_TARGETS = ["labels", *_MASKS]
-_COLUMNS = ["input_ids", "attention_mask", *_ABOUT_TARGETS]
+_ABOUT_PACKING = ["position_ids", "seq_lengths"]
+COLUMNS = ["input_ids", "attention_mask", *_ABOUT_TARGETS, *_ABOUT_PACKING]
 
 
-@dataclass
-class _Rows:
-    """`ids` and `labels` hold the values of all rows, end to end."""
+class _Rows(NamedTuple):
+    """The first three hold the values of all rows, end to end."""
 
     ids: np.ndarray
     labels: np.ndarray
+    begins: np.ndarray  # Whether a token begins one of the texts that are packed into its row.
     lengths: np.ndarray
     labelled: np.ndarray  # Whether a row says itself which of its tokens are targets.
 
-    def row_of(self, position: int) -> int:
-        return int(np.searchsorted(self.lengths.cumsum(), position, side="right"))
-
 
 def tables(
-    files: Iterable[Other], vocabulary: int, limit: int, labels: bool, note: formats.Note
+    path: Path, batches: Iterable[dict[str, Any]], sources: Sources, report: Report
 ) -> Iterator[pa.Table]:
-    """Padding is dropped, if a mask marks it. A row longer than `limit` becomes several."""
-    counts: Counter[str] = Counter()
-    for file in files:
-        if not labels and file.names.intersection(_ABOUT_TARGETS):
-            note(f"{file.path}: its labels are not used, since the masks are drawn here.")
-        names = _COLUMNS if labels else ["input_ids", "attention_mask"]
-        rows_before = 0
-        for columns in guarded(file.path, _batches(file, names)):
-            rows = _flatten(columns, str(file.path))
-            _require_known(rows, vocabulary, f"{file.path}", rows_before)
-            rows_before += len(rows.lengths)
-            table, taken = _examples(rows, limit)
-            counts["seen"] += len(rows.lengths)
-            counts["taken"] += taken
-            counts["cut"] += int((rows.lengths > limit).sum())
-            yield table if labels else table.drop_columns("labels")
-        note_rows(file.path, rows_before, note)
-    note(
-        f"  took {counts['taken']:,} of {counts['seen']:,} row(s) of ready tokens, and cut "
-        f"{counts['cut']:,} into several; {counts['seen'] - counts['taken']:,} had no target."
-    )
+    """Padding is dropped, if a mask marks it. A row that is too long becomes several examples."""
+    unused = []
+    if not sources.takes_chats:  # BERT's masks are drawn here.
+        unused += _ABOUT_TARGETS
+    if sources.earlier_rules:
+        unused += _ABOUT_PACKING
+    rows_before = 0
+    for batch in batches:
+        lists = {
+            name: _as_integer_lists(batch[name], name, path)
+            for name in COLUMNS
+            if name in batch and name not in unused
+        }
+        rows = _flatten(lists, path)
+        _require_ids(rows, path, rows_before)
+        limits = np.where(rows.labelled, sources.limit, sources.max_length)
+        table, taken = _examples(rows, limits)
+
+        blank = rows.lengths == 0
+        cut = rows.lengths > limits
+        report.taken += int(taken.sum())
+        report.unwanted += int(blank.sum())
+        for marked, event, spoils in [
+            (~taken & ~blank, "had no target", True),
+            (cut & ~rows.labelled, "were cut into several", False),
+            (cut & rows.labelled, CUT, bool(sources.max_whole_length)),
+        ]:
+            place = f"{path}, row {rows_before + marked.argmax() + 1}"
+            if marked.any() and spoils:
+                report.spoil([event], place, rows=int(marked.sum()))
+            elif marked.any():
+                report.count(event, place, rows=int(marked.sum()))
+        rows_before += len(rows.lengths)
+        yield table if sources.takes_chats else table.drop_columns("labels")
 
 
-def _batches(file: Other, names: list[str]) -> Iterator[dict[str, Any]]:
-    """Those of the columns `names` that a batch of rows has."""
-    kind = formats.kind(file.path)
-    if kind in ("parquet", "arrow"):  # Without a loop over the rows.
-        batches = formats.arrow_batches(
-            file.path, parquet=kind == "parquet", keep=lambda name: normal(name) in names
-        )
-        for batch in batches:
-            present = {normal(name): name for name in batch.schema.names if normal(name) in names}
-            for start in range(0, len(batch), 4096):
-                yield {name: batch[present[name]][start : start + 4096] for name in present}
-        return
-    while group := list(islice(file.rows, 256)):
-        rows = [{normal(name): cell for name, cell in row} for _, row in group]
-        yield {name: [row.get(name) for row in rows] for name in names}
-
-
-def _flatten(columns: dict[str, Any], where: str) -> _Rows:
-    """Any row may lack any column but `input_ids`."""
-    lists = {name: _as_integer_lists(column, name, where) for name, column in columns.items()}
-    ids = pc.list_flatten(lists["input_ids"]).to_numpy()
-    lengths = pc.list_value_length(lists["input_ids"]).fill_null(0).to_numpy().astype(np.int64)
-    labelled = np.zeros(len(lengths), dtype=bool)
-
-    def values(name: str, otherwise: np.ndarray) -> np.ndarray:
-        if name not in lists or lists[name].null_count == len(lengths):
-            return otherwise
-        present = lists[name].is_valid().to_numpy(zero_copy_only=False)
-        own_lengths = pc.list_value_length(lists[name]).drop_null().to_numpy()
-        if not np.array_equal(own_lengths, lengths[present]):
-            raise UserError(f"{where}: a row's {name} and input_ids differ in length. Mend it.")
-        if name in _ABOUT_TARGETS:
-            labelled[present] = True
-        filled = otherwise.astype(np.int64)
-        filled[np.repeat(present, lengths)] = pc.list_flatten(lists[name]).to_numpy()
-        return filled
-
-    ones = np.ones(len(ids), dtype=bool)
-    labels = values("labels", otherwise=ids)
-    for name in _MASKS:
-        labels = np.where(values(name, otherwise=ones), labels, IGNORE)
-    real = values("attention_mask", otherwise=ones) != 0
-    return _Rows(ids[real], labels[real], _count_in_rows(real, lengths), labelled)
-
-
-def _as_integer_lists(column: Any, name: str, where: str) -> pa.Array:
+def _as_integer_lists(column: Any, name: str, path: Path) -> pa.Array:
     try:
         if isinstance(column, list):  # From JSON, whose numbers come as they were typed.
             column = pa.array(column)
@@ -117,46 +80,113 @@ def _as_integer_lists(column: Any, name: str, where: str) -> pa.Array:
             raise TypeError
         return column.cast(pa.list_(pa.int64()))
     except (TypeError, ValueError, AttributeError, pa.ArrowException):
-        raise UserError(f"{where}: {name} is not a list of integers in every row.") from None
+        raise UserError(f"{path}: {name} is not a list of integers in every row.") from None
 
 
-def _count_in_rows(marks: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """How many of each row's values are marked."""
-    marked_so_far = np.append(0, marks.cumsum())
-    return np.diff(marked_so_far[np.append(0, lengths.cumsum())])
+def _flatten(lists: dict[str, pa.Array], path: Path) -> _Rows:
+    """Any row may lack any column but `input_ids`."""
+    if "seq_lengths" in lists:
+        lists["position_ids"] = _with_positions_of(lists["seq_lengths"], lists.get("position_ids"))
+    ids = pc.list_flatten(lists["input_ids"]).to_numpy()
+    lengths = pc.list_value_length(lists["input_ids"]).fill_null(0).to_numpy().astype(np.int64)
+    labelled = np.zeros(len(lengths), dtype=bool)
+
+    def values(name: str, otherwise: np.ndarray) -> np.ndarray:
+        if name not in lists or lists[name].null_count == len(lengths):
+            return otherwise
+        present = lists[name].is_valid().to_numpy(zero_copy_only=False)
+        own_lengths = pc.list_value_length(lists[name]).drop_null().to_numpy()
+        if not np.array_equal(own_lengths, lengths[present]):
+            what = " or ".join(_ABOUT_PACKING) if name in _ABOUT_PACKING else name
+            raise UserError(f"{path}: a row's {what} and input_ids differ in length. Mend it.")
+        if name in _ABOUT_TARGETS:
+            labelled[present] = True
+        filled = otherwise.astype(np.int64)
+        filled[np.repeat(present, lengths)] = pc.list_flatten(lists[name]).to_numpy()
+        return filled
+
+    ones = np.ones(len(ids), dtype=bool)
+    labels = values("labels", otherwise=ids)
+    for name in _MASKS:
+        labels = np.where(values(name, otherwise=ones), labels, IGNORE)
+    begins = values("position_ids", otherwise=ones) == 0
+    real = values("attention_mask", otherwise=ones) != 0
+    return _Rows(ids[real], labels[real], begins[real], _sums(real, lengths), labelled)
 
 
-def _require_known(rows: _Rows, vocabulary: int, where: str, rows_before: int) -> None:
+def _with_positions_of(seq_lengths: pa.Array, position_ids: pa.Array | None) -> Any:
+    if seq_lengths.null_count == len(seq_lengths):
+        return seq_lengths if position_ids is None else position_ids
+    sizes = pc.list_flatten(seq_lengths).to_numpy().clip(0, 2**24)
+    counts = pc.list_value_length(seq_lengths).fill_null(0).to_numpy()
+    made = _as_lists(_counting_up(sizes), _sums(sizes, counts), present=counts > 0)
+    made = made.cast(seq_lengths.type)
+    return made if position_ids is None else pc.coalesce(position_ids, made)
+
+
+def _require_ids(rows: _Rows, path: Path, rows_before: int) -> None:
     for values in (rows.ids, np.where(rows.labels == IGNORE, 0, rows.labels)):
-        unknown = (values < 0) | (values >= vocabulary)
-        if unknown.any():
-            first = int(unknown.argmax())
-            raise UserError(
-                f"{where}, row {rows_before + rows.row_of(first) + 1}: {values[first]} is not "
-                f"among the model's {vocabulary:,} token ids. Tokenize with its own tokenizer."
-            )
+        bad = (values < 0) | (values >= 2**31)
+        if bad.any():
+            row = rows_before + rows.lengths.cumsum().searchsorted(bad.argmax(), side="right") + 1
+            raise UserError(f"{path}, row {row}: {values[bad][0]} is not a token id. Mend it.")
 
 
-def _examples(rows: _Rows, limit: int) -> tuple[pa.Table, int]:
-    """The pieces that have something to learn, and the number of rows that gave any."""
-    pieces = -(-rows.lengths // limit)
+def _examples(rows: _Rows, limits: np.ndarray) -> tuple[pa.Table, np.ndarray]:
+    """The pieces that have something to learn, and for each row whether it gave any."""
+    pieces = -(-rows.lengths // limits)
     row_of_piece = np.repeat(np.arange(len(pieces)), pieces)
-    number_in_row = np.arange(pieces.sum()) - (pieces.cumsum() - pieces)[row_of_piece]
-    starts = (rows.lengths.cumsum() - rows.lengths)[row_of_piece] + number_in_row * limit
-    edges = np.append(starts, len(rows.ids)).astype(np.int32)
-    lengths = np.diff(edges)
+    starts = _starts(rows.lengths)[row_of_piece] + _counting_up(pieces) * limits[row_of_piece]
+    lengths = np.diff(np.append(starts, len(rows.ids)))
+    places = _counting_up(lengths)
 
-    # A row without labels of its own has null there, which takes no room in the cache.
+    # Where a row has no labels or borders of its own, it has null, which takes no room.
     labelled = rows.labelled[row_of_piece]
-    labels = pa.ListArray.from_arrays(
-        np.append(0, (lengths * labelled).cumsum()).astype(np.int32),
-        rows.labels[np.repeat(labelled, lengths)].astype(np.int32),
-        mask=pa.array(~labelled),
+    is_border = rows.begins & (places > 0)
+    borders = _sums(is_border, lengths)
+    table = pa.table(
+        {
+            "input_ids": _as_lists(rows.ids, lengths),
+            "labels": _as_lists(
+                rows.labels[np.repeat(labelled, lengths)], lengths * labelled, present=labelled
+            ),
+            "borders": _as_lists(places[is_border], borders, present=borders > 0),
+            "length": lengths.astype(np.int32),
+            "key": _keys(rows)[row_of_piece],
+            "size": 4 * lengths,  # In bytes, as for the other kinds.
+        }
     )
-    ids = pa.ListArray.from_arrays(edges, rows.ids.astype(np.int32))
-    table = pa.table({"input_ids": ids, "labels": labels, "length": lengths})
+    # Nothing comes before a first token to predict it from.
+    is_target = (rows.labels != IGNORE) & (places > 0)
+    kept = ~labelled | (_sums(is_target, lengths) > 0)
+    return table.filter(pa.array(kept)), _sums(kept, pieces) > 0
 
-    is_target = rows.labels != IGNORE
-    is_target[starts] = False  # Nothing comes before a first token to predict it from.
-    kept = ~labelled | (_count_in_rows(is_target, lengths) > 0)
-    return table.filter(pa.array(kept)), len(np.unique(row_of_piece[kept]))
+
+def _keys(rows: _Rows) -> np.ndarray:
+    """A hash of each row's input: its tokens before the first target, or else all of them."""
+    targets_so_far = np.append(0, (rows.labels != IGNORE).cumsum())
+    is_input = targets_so_far[1:] == np.repeat(targets_so_far[_starts(rows.lengths)], rows.lengths)
+    is_input |= np.repeat(_sums(is_input, rows.lengths) == 0, rows.lengths)
+    factors = np.random.default_rng(0).integers(2**32, size=rows.lengths.max(initial=0))
+    terms = (rows.ids + 1) * factors[_counting_up(rows.lengths)] * is_input
+    return _sums(terms, rows.lengths) % 2**32
+
+
+def _starts(lengths: np.ndarray) -> np.ndarray:
+    return lengths.cumsum() - lengths
+
+
+def _counting_up(lengths: np.ndarray) -> np.ndarray:
+    """0 1 0 1 2, for the lengths 2 and 3."""
+    return np.arange(lengths.sum()) - np.repeat(_starts(lengths), lengths)
+
+
+def _sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Of each stretch of the values."""
+    return np.diff(np.append(0, values.cumsum())[np.append(0, lengths.cumsum())])
+
+
+def _as_lists(values: np.ndarray, lengths: np.ndarray, present: Any = None) -> pa.Array:
+    edges = np.append(0, lengths.cumsum()).astype(np.int32)
+    mask = None if present is None else pa.array(~present)
+    return pa.ListArray.from_arrays(edges, values.astype(np.int32), mask=mask)

@@ -1,9 +1,9 @@
-"""Hugging Face's side: open a model, make it fast, score it, and generate from it."""
+"""Hugging Face's side: open a model, make it fast, score it, generate from it, and export it."""
 
-from .architectures import find_blocks
-from .compiling import compile_blocks
+from .architectures import can_run_flat, find_blocks
+from .attention import check_flat_attention, no_padding
 from .generation import answer_question, continue_text, stop_at_end_of_turn
 from .head import log_probabilities, summed_cross_entropy, target_logits
-from .kernels import no_padding
+from .kernels import compile_blocks
 from .opening import open_model
-from .tokenizer import decoder_start, open_tokenizer, tokenizer_for
+from .tokenizer import decoder_start, fit_to_tokens, open_tokenizer, tokenizer_for

@@ -10,6 +10,13 @@ from ..ranks import say
 
 # Dense, with attention that ours equals, and with work that flops.py counts rightly.
 PLAIN = {"gpt2", "bert", "t5", "mt5", "llama", "qwen2", "qwen3", "roberta", "xlm-roberta"}
+# Causal, with nothing but attention between tokens. Given each example's positions and our
+# attention, they compute the same on a flat batch, with or without a sliding window.
+FLAT = {
+    "gemma", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "ministral", "mistral",
+    "mixtral", "olmo2", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
+}  # fmt: skip
+OUR_ATTENTION = PLAIN | FLAT
 # Their logits come straight from one linear layer, which the chunked loss can stand in for.
 STRAIGHT_HEAD = PLAIN | {
     "distilbert", "gemma", "gemma3_text", "gpt_neox", "mistral", "mixtral",
@@ -70,6 +77,13 @@ def predicts_tokens(model: Any) -> bool:
     return hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None
 
 
+def can_run_flat(model: Any) -> bool:
+    """Recurrent and convolutional layers, and ALiBi, would leak from one example to the next."""
+    config = model.config
+    kinds = set(getattr(config, "layer_types", None) or ())
+    return config.model_type in FLAT and kinds <= {"full_attention", "sliding_attention"}
+
+
 def check_config(config: Any, wanted: str) -> None:
     """Refuse what would train on another task than the class `wanted`, or with another loss."""
     if wanted in _KINDS:  # With any other class, the task is the caller's own.
@@ -82,7 +96,7 @@ def check_config(config: Any, wanted: str) -> None:
     for part in (config, config.get_text_config()):
         for switch, rate in list(vars(part).items()):
             if "layerdrop" in switch and rate:
-                say(f"warning: {switch} is set to 0, since all ranks must run the same layers.")
+                say(f"{switch} is set to 0, since all ranks must run the same layers.")
                 setattr(part, switch, 0.0)
 
 
@@ -150,6 +164,17 @@ def positions(config: Any) -> int | None:
     if config.model_type in _OFFSET_POSITIONS:
         limit -= (config.pad_token_id or 0) + 1
     return limit if limit > 0 else None
+
+
+def input_length(config: Any, wanted: int | None, usual: int, flag: str = "--max-length") -> int:
+    """`wanted`, if the model can take it. Without it `usual`, or the model's limit if lower."""
+    limit = positions(config)
+    if wanted and limit and wanted > limit:
+        raise UserError(
+            f"{flag} {wanted} is beyond the {limit} positions of "
+            f"{config.name_or_path}. Pass {limit} or less."
+        )
+    return wanted or min(usual, limit or usual)
 
 
 def default_prefix(config: Any) -> str:

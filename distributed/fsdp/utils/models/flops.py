@@ -83,11 +83,6 @@ class FlopCounter:
         return 6 * products  # A multiply and an add, once forward and twice backward.
 
 
-def training_flops(model: Any, batches: list[Batch]) -> int:
-    """`FlopCounter`, for one step."""
-    return FlopCounter(model).count(batches)
-
-
 def _is_known(model: Any) -> bool:
     if not predicts_tokens(model) or model.config.model_type not in PLAIN:
         return False

@@ -1,17 +1,21 @@
 """Generate from a sharded model."""
 
 from collections.abc import Iterable
-from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.distributed.fsdp import (
+    FSDPModule,
+    FullyShardedDataParallel,
+    register_fsdp_forward_method,
+)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import fsdp1
-from ..data._templates import Template
 from ..data.batching import Batch, collate
-from ..data.encoding import encode, frame
+from ..data.templates import model_stop_ids, template_of
+from ..data.tokens import encode, frame
 from ..gradients import evaluating
 from ..ranks import gather
 from .architectures import positions
@@ -22,9 +26,12 @@ def generate(
 ) -> list[list[int]]:
     """The likeliest output for each row of the data set, in its order, on every rank."""
     # `generate` calls the encoder directly, which would find the root's weights sharded.
-    fsdp2 = isinstance(model, FSDPModule)
-    if fsdp2 and "generate" not in vars(model):
+    is_fsdp2 = isinstance(model, FSDPModule)
+    if is_fsdp2 and "generate" not in vars(model):
         register_fsdp_forward_method(model, "generate")
+    run = model.generate
+    if isinstance(model, FullyShardedDataParallel):
+        run = partial(fsdp1.run_gathered, model, "generate")
     outputs: dict[int, list[int]] = {}
     # Each new token is a new shape, for which cuDNN's attention would build a new plan.
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -33,18 +40,17 @@ def generate(
             mask = batch.attention_mask
             if mask is None:
                 mask = torch.ones_like(batch.input_ids)
-            with nullcontext() if fsdp2 else fsdp1.root_gathered(model):
-                ids = model.generate(
-                    input_ids=batch.input_ids,
-                    attention_mask=mask.long(),
-                    max_new_tokens=max_new_tokens,
-                    do_sample=False,
-                    num_beams=beams,
-                    num_return_sequences=1,
-                    return_dict_in_generate=False,
-                    use_cache=True,
-                    synced_gpus=True,  # A rank that has finished must still join the gathers.
-                )
+            ids = run(
+                input_ids=batch.input_ids,
+                attention_mask=mask.long(),
+                max_new_tokens=max_new_tokens,
+                do_sample=False,
+                num_beams=beams,
+                num_return_sequences=1,
+                return_dict_in_generate=False,
+                use_cache=True,
+                synced_gpus=True,  # A rank that has finished must still join the gathers.
+            )
             outputs.update(zip(batch.rows, ids.tolist(), strict=False))  # Filler has no row.
     for share in gather(outputs):
         outputs.update(share)
@@ -63,7 +69,7 @@ def continue_text(model: Any, tokenizer: Any, text: str, device: torch.device) -
 
 def answer_question(model: Any, tokenizer: Any, question: str, device: torch.device) -> str:
     """`question` in the chat template, and up to 256 greedy tokens more, special ones included."""
-    prompt = Template(tokenizer).render([{"role": "user", "content": question}], to_answer=True)
+    prompt = template_of(tokenizer).render([{"role": "user", "content": question}], to_answer=True)
     _, output = _continue(model, encode(tokenizer, [prompt])[0], device, most=256)
     return tokenizer.decode(output)
 
@@ -71,8 +77,8 @@ def answer_question(model: Any, tokenizer: Any, question: str, device: torch.dev
 def stop_at_end_of_turn(model: Any, tokenizer: Any) -> None:
     """Have generation, here and from the export, stop where the chat template ends an answer."""
     if getattr(tokenizer, "chat_template", None):
-        stops = Template(tokenizer).stop_ids
-        if stops != tokenizer.model_stop_ids:
+        stops = template_of(tokenizer).stop_ids
+        if stops != model_stop_ids(tokenizer):
             model.generation_config.eos_token_id = stops
 
 

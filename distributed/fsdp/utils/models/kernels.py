@@ -1,40 +1,29 @@
-"""Faster ways to compute the same attention, GELU and norm as transformers does."""
+"""Faster ways to compute the same as transformers does: fused GELU and norms, and compiling."""
 
 import inspect
+from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.activations import NewGELUActivation
 
-from . import _attention
-
-ATTENTION = "fsdp_examples"
-AttentionInterface.register(ATTENTION, _attention.attend)
-AttentionMaskInterface.register(ATTENTION, _attention.make_mask)
+from .attention import T5_ATTENTION, fold_mask_into_bias
+from .head import ChunkedHead
 
 
 def fuse_kernels(model: nn.Module) -> None:
     # Methods, since torch.compile would take each block's own `partial` for different code.
-    for name, module in model.named_modules():
+    for module in model.modules():
         kind = type(module).__name__
         if isinstance(module, NewGELUActivation):
             module.forward = MethodType(_gelu, module)
         elif "Norm" in kind and _acts_as_rms_norm(module):
             module.forward = MethodType(_rms_norm, module)
-        elif kind in ("T5Attention", "MT5Attention"):
-            _attention.prepare_t5(module, crosses=name.endswith("EncDecAttention"))
-
-
-def no_padding(input_ids: Tensor) -> Tensor:
-    """A mask of all ones that shows as such in its strides, with no look at its values.
-
-    Given no mask at all, transformers waits for the GPU to learn whether rows hold several texts.
-    """
-    return input_ids.new_ones((), dtype=torch.bool).expand_as(input_ids)
+        elif kind in T5_ATTENTION:
+            fold_mask_into_bias(module)
 
 
 def _gelu(_: nn.Module, hidden: Tensor) -> Tensor:
@@ -69,3 +58,35 @@ def _rms_norm(norm: Any, hidden: Tensor) -> Tensor:
     if hidden.dtype != weight.dtype:  # The families differ in the type that they then return.
         return type(norm).forward(norm, hidden)
     return F.rms_norm(hidden, weight.shape, weight, _epsilon(norm))
+
+
+def compile_blocks(
+    model: nn.Module, block: type | tuple[type, ...], *, static: bool = False
+) -> None:
+    """And the loss. Only `forward` is replaced, so FSDP's hooks stay outside.
+
+    `static` makes a graph for each shape, which is fastest if they are few.
+    Otherwise a size becomes a variable of the graph once it has changed, and the rest stay fixed.
+    """
+    # T5's four kinds of block, with padding and without, use up the default of eight graphs.
+    torch.compiler.config.recompile_limit = 64
+    for module in list(model.modules()):
+        if isinstance(module, ChunkedHead):
+            module.compiled = True
+        if buckets := getattr(module, "_relative_position_bucket", None):
+            # torch 2.11 cannot compile T5's position buckets until it sees that none is negative.
+            vars(module)["_relative_position_bucket"] = partial(_clamped, buckets)
+        if isinstance(module, block):
+            compiled = torch.compile(module.forward, dynamic=False if static else None)
+            module.forward = partial(_compiled_in_training, compiled, module.forward)
+
+
+def _compiled_in_training(compiled: Any, eager: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Evaluation and generation would each need graphs of their own, for little gain."""
+    if torch.is_grad_enabled():
+        return compiled(*args, **kwargs)
+    return eager(*args, **kwargs)
+
+
+def _clamped(function: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return function(*args, **kwargs).clamp(0, 2**30)

@@ -4,56 +4,46 @@ import copy
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from logging.handlers import BufferingHandler
-from pathlib import Path
-from typing import Any
-from zipfile import is_zipfile
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import transformers
 
 from ..checkpoint import StoredWeights
 from ..errors import UserError
-from ..initialization import draw_fresh
-from ..ranks import say, together
-from . import architectures
-from ._deferring import load_deferred
-from ._hub import fetch_side_files, is_checkpoint, load_in_turns, local_file
+from ..initialization import defer, draw_fresh
+from ..ranks import local_rank, say, together
+from . import architectures, lora, side_files
 from .architectures import UNQUANTIZE
-from .kernels import ATTENTION, fuse_kernels
-from .tuning import Trained, choose_trained
+from .attention import ATTENTION
+from .deferring import load_deferred
+from .freezing import freeze
+from .head import use_chunked_loss
+from .hub import (
+    cannot_load,
+    is_checkpoint,
+    load_in_turns,
+    local_file,
+    read_adapter_settings,
+    read_config,
+)
+from .kernels import fuse_kernels
+from .meta import modules_called_on_text
 
 
-def read_config(name: str) -> Any:
-    def load(**options: Any) -> Any:
-        if Path(name, "adapter_config.json").exists():
-            raise UserError(f"{name} is an adapter. Pass a merged model, such as its run's model/.")
-        if name.startswith(("/", ".")) and not Path(name).is_dir():
-            raise FileNotFoundError("no such folder")
-        return transformers.AutoConfig.from_pretrained(
-            name, trust_remote_code=False, attn_implementation=None, **options
-        )
+class Trained(NamedTuple):
+    """Which weights learn. By default, all."""
 
-    config = load_in_turns(name, load, failure=_cannot_load(name))
-    for part in (config, config.get_text_config()):
-        part.update(architectures.HARMLESS)
-        vars(part).pop("gradient_checkpointing", None)  # --activation-checkpointing decides that.
-    return config
-
-
-def input_length(config: Any, wanted: int | None, flag: str = "--max-length") -> int:
-    """`wanted`, if the model can take it. The default is 512, or the model's limit if lower."""
-    positions = architectures.positions(config)
-    if wanted and positions and wanted > positions:
-        raise UserError(
-            f"{flag} {wanted} is beyond the {positions} positions of "
-            f"{config.name_or_path}. Pass {positions} or less."
-        )
-    return wanted or min(512, positions or 512)
+    lora_rank: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: Sequence[str] | None = None
+    freeze: Sequence[str] | None = None
+    quantize_on: torch.device | None = None  # Where the frozen weights are brought to 4 bits.
+    may_start_fresh: bool = False  # Even the layers that the model's files lack.
 
 
 def open_model(
@@ -71,42 +61,57 @@ def open_model(
     Neither takes private memory. `auto` is a class of transformers, such as AutoModelForCausalLM.
     `shapes_only` gives the same model as without it, but on the meta device, and reads no weights.
     """
+    if is_checkpoint(name) and trained is None:
+        raise UserError(
+            f"the run's first model is gone, and its checkpoint {name} stands in only for the "
+            "model that is trained. Pass --model with the first one's new place."
+        )
     trained = trained or Trained()
+    given = name
+    if adapter := read_adapter_settings(name):
+        name = adapter["base_model_name_or_path"]
     config = read_config(name)
     config.update(config_changes)
     architectures.check_config(config, auto.__name__)
     source = copy.deepcopy(config)
     settings = {}
-    if config.model_type in architectures.PLAIN:
+    if config.model_type in architectures.OUR_ATTENTION:
         settings["attn_implementation"] = ATTENTION
+    with together():
+        if local_rank() == 0 and not shapes_only:
+            side_files.fetch(name)
 
     torch.manual_seed(seed)  # All ranks draw the same for weights not in the file.
     with _showing_warnings():
         if empty or shapes_only or is_checkpoint(name):
-            with together(_cannot_load(name), catch=Exception):
+            with together(cannot_load(name), catch=Exception):
                 model = _skeleton(auto, config, **settings)
         else:
-            model = _pretrained(auto, name, config, settings, needs_all=bool(trained.lora_rank))
+            model = _pretrained(auto, name, config, settings, trained)
+        if model.can_generate() and (file := local_file(given, "generation_config.json")):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
     if is_checkpoint(name):
         _take_from_checkpoint(model, name)
     elif shapes_only and not empty:
-        untie_as_in_the_files(model)
+        _untie_as_in_the_files(model)
     architectures.check_model(model)
     _say_what_is_left_out(source, model)
-    # For the plan, which counts frozen weights in the type of their file.
-    model.stored_dtype = torch.float32 if empty else source.dtype or _dtype_of(model)
-    with together():
-        if dist.get_rank() == 0 and not shapes_only:
-            fetch_side_files(name)
-    _describe_as_exported(model)
+    model.config.architectures = [type(model).__name__]
+    model.config.dtype = source.dtype or model.config.dtype  # The export's, by default.
+
+    if adapter:
+        lora.load_adapter(model, given, adapter)
+    elif trained.lora_rank:
+        lora.add_lora(model, trained.lora_rank, trained.lora_alpha, trained.lora_targets)
+    if trained.quantize_on:
+        lora.quantize_base(model, trained.quantize_on)
+    for pattern in trained.freeze or ():
+        freeze(model, pattern)
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise UserError("--freeze leaves nothing to train. Use a narrower pattern.")
     fuse_kernels(model)
-    choose_trained(model, trained)
+    use_chunked_loss(model)
     return model
-
-
-def _cannot_load(name: str) -> str:
-    advice = "Pass a hub id, or a folder with config.json and weights."
-    return f"cannot load --model {name}: {{}}. {advice}"
 
 
 def _skeleton(auto: Any, config: Any, **settings: Any) -> Any:
@@ -117,7 +122,7 @@ def _skeleton(auto: Any, config: Any, **settings: Any) -> Any:
 
 
 def _pretrained(
-    auto: Any, name: str, config: Any, settings: dict[str, Any], needs_all: bool
+    auto: Any, name: str, config: Any, settings: dict[str, Any], trained: Trained
 ) -> Any:
     load = partial(
         load_deferred,
@@ -128,18 +133,34 @@ def _pretrained(
         use_kernels=False,  # The hub's would replace ours at each train() and eval().
         **settings,
     )
-    model, report = load_in_turns(name, load, failure=_cannot_load(name))
+    model, report = load_in_turns(name, load, failure=cannot_load(name))
     for unused in sorted(report["unexpected_keys"]):
         if re.search(r"scale(s|_inv)?$|_blocks$|\.q(weight|zeros)$", unused):
             raise UserError(f"{name} holds quantized weights, as {unused} shows. {UNQUANTIZE}")
-    missing = sorted(report["missing_keys"])
-    if missing and needs_all:
-        raise UserError(f"{name} lacks {missing[0]}, which LoRA would not train. Drop --lora-rank.")
-    if missing:
-        say(f"warning: {len(missing)} weight(s) start fresh, such as {missing[0]}.")
-    _warn_of_old_format(name)
+    if missing := sorted(report["missing_keys"]):
+        _check_missing(model, missing, sorted(report["unexpected_keys"]), trained)
     _widen_buffers(model, auto, config)
     return model
+
+
+def _check_missing(model: Any, missing: list[str], unused: list[str], trained: Trained) -> None:
+    """A fresh head is fine. Fresh layers would pass for a pretrained model, and be none."""
+    name = model.config.name_or_path
+    if trained.lora_rank:
+        raise UserError(f"{name} lacks {missing[0]}, which LoRA would not train. Drop --lora-rank.")
+    blocks = architectures.find_blocks(model)
+    outer = [part for part in model.modules() if isinstance(part, blocks)]
+    needed = {part for one in [*outer, model.get_input_embeddings()] for part in one.modules()}
+    live = modules_called_on_text(model)
+    for weight in missing:
+        owner = weight.rpartition(".")[0]
+        if owner in live and model.get_submodule(owner) in needed and not trained.may_start_fresh:
+            instead = f", and has unknown weights such as {unused[0]}" if unused else ""
+            raise UserError(
+                f"{name} lacks {weight}{instead}. Save the model with save_pretrained, outside "
+                "of any wrapper, or pass --from-scratch."
+            )
+    say(f"{len(missing)} weight(s) start fresh, such as {missing[0]}.")
 
 
 def _take_from_checkpoint(model: Any, folder: str) -> None:
@@ -153,10 +174,12 @@ def _take_from_checkpoint(model: Any, folder: str) -> None:
             weight = torch.nn.Parameter(torch.empty_like(weight))
             owner, _, leaf = name.rpartition(".")
             setattr(model.get_submodule(owner), leaf, weight)
-        weight.read_values = lambda name=name: stored.read([name])[name]
+        defer(weight, read=partial(_read_stored, stored, name))
         taken.add(weight)
-    if model.can_generate():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+
+
+def _read_stored(stored: StoredWeights, name: str) -> torch.Tensor:
+    return stored.read([name])[name]
 
 
 def _widen_buffers(model: Any, auto: Any, config: Any) -> None:
@@ -175,29 +198,16 @@ def _widen_buffers(model: Any, auto: Any, config: Any) -> None:
             buffer.data = buffer.float() if name in stored else draw_fresh(skeleton, name, seed=0)
 
 
-def _dtype_of(model: Any) -> torch.dtype:
-    return next(model.parameters()).dtype
-
-
 def _say_what_is_left_out(source: Any, model: Any) -> None:
     """An Auto class may take only the text part of a model that also sees or hears."""
     parts = [part for part in source.sub_configs if part not in model.config.sub_configs]
     parts = [part for part in parts if getattr(source, part, None) and part != "text_config"]
     if parts:
         say(
-            f"warning: only the text part of {source.name_or_path} is trained and exported, "
+            f"Only the text part of {source.name_or_path} is trained and exported, "
             f"without its {', '.join(parts)}. Load the export, or the base of an adapter, as "
             f"{type(model).__name__}."
         )
-
-
-def _describe_as_exported(model: Any) -> None:
-    config = model.config
-    config.architectures = [type(model).__name__]
-    config.dtype = torch.float32
-    for name in config.sub_configs:
-        if getattr(config, name) is not None:
-            getattr(config, name).dtype = torch.float32
 
 
 @contextmanager
@@ -219,7 +229,7 @@ def _showing_warnings() -> Iterator[None]:
             say(f"warning: transformers says: {message.splitlines()[0]}")
 
 
-def untie_as_in_the_files(model: Any) -> None:
+def _untie_as_in_the_files(model: Any) -> None:
     """For a skeleton. transformers ties the head of every T5, and learns better only in loading."""
     if "t5" not in model.config.model_type:
         return
@@ -229,12 +239,3 @@ def untie_as_in_the_files(model: Any) -> None:
     if head and False in (saved.get("tie_word_embeddings"), saved.get("scale_decoder_outputs")):
         separate = torch.empty_like(head.weight)
         head.weight = torch.nn.Parameter(separate, requires_grad=head.weight.requires_grad)
-
-
-def _warn_of_old_format(name: str) -> None:
-    old = local_file(name, "pytorch_model.bin")
-    if old and not local_file(name, "model.safetensors") and not is_zipfile(old):
-        say(
-            f"warning: {name} has its weights in the format before PyTorch 1.6, which every rank "
-            "loads whole. If memory is short, save the model again with save_pretrained."
-        )

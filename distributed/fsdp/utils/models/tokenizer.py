@@ -1,24 +1,26 @@
 """Open a model's tokenizer, with the special tokens that the model's kind of training needs."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from torch import nn
 
-from ..data import frame
+from ..data import Splits, frame
+from ..data.templates import end_ids, model_stop_ids, template_of
 from ..errors import UserError
-from ._hub import load_in_turns
+from ..ranks import say
+from . import lora
 from .architectures import auto_class_name
+from .hub import load_in_turns, load_tokenizer
 
 _FRAMING = "bos", "eos", "unk", "sep", "pad", "cls", "mask"
 
 
 def open_tokenizer(name: str, vocab_size: int) -> Any:
     def load(**options: Any) -> Any:
-        # Where mistral-common is installed, it would stand in, with no template and no Rust side.
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, mistral_format=False, **options
-        )
+        tokenizer = load_tokenizer(name, **options)
         # Without its files, transformers makes up a tokenizer of little but special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ValueError("it has no vocabulary")
@@ -26,22 +28,27 @@ def open_tokenizer(name: str, vocab_size: int) -> Any:
         beyond = set(range(vocab_size, tokenizer.vocab_size))
         if beyond - tokenizer.added_tokens_decoder.keys():
             raise ValueError(f"it has {len(tokenizer)} tokens, and the model only {vocab_size}")
-        tokenizer.model_vocab_size = vocab_size
         return tokenizer
 
     advice = "Save the model's tokenizer beside its config."
     return load_in_turns(name, load, failure=f"cannot load the tokenizer of {name}: {{}}. {advice}")
 
 
-def tokenizer_for(model: Any, name: str, chat_template: str | None = None) -> Any:
+def tokenizer_for(
+    model: Any, name: str, chat_template: str | None = None, language: str | None = None
+) -> Any:
     """`chat_template` is the text of one, to take the place of the tokenizer's own."""
     config = model.config.get_text_config()
+    if (
+        Path(name, "adapter_config.json").exists()
+        and not Path(name, "tokenizer_config.json").exists()
+    ):
+        name = model.config.name_or_path  # That of its base.
     tokenizer = open_tokenizer(name, config.vocab_size)
-    tokenizer.model_stop_ids = _end_ids(getattr(model, "generation_config", config), tokenizer)
-    if not any(weight.requires_grad for weight in model.get_input_embeddings().parameters()):
-        tokenizer.untrained_ids = _perhaps_never_seen(tokenizer)
     if chat_template:
         tokenizer.chat_template = chat_template
+    if language != "own" and (language or hasattr(tokenizer, "src_lang")):
+        _set_language(model, tokenizer, language)
 
     def require(token: str, stand_in: str | None) -> None:
         if getattr(tokenizer, token):
@@ -59,28 +66,83 @@ def tokenizer_for(model: Any, name: str, chat_template: str | None = None) -> An
         require("sep_token", stand_in=tokenizer.eos_token)
         require("mask_token", stand_in=None)
     else:
-        in_config = tokenizer.convert_ids_to_tokens(_end_ids(config, tokenizer))
+        in_config = tokenizer.convert_ids_to_tokens(end_ids(config, tokenizer))
         require("eos_token", stand_in=tokenizer.sep_token or next(iter(in_config), None))
     return tokenizer
 
 
-def _perhaps_never_seen(tokenizer: Any) -> list[int]:
-    """The added tokens that neither frame a text nor stand in the tokenizer's own template."""
-    own_template = str(tokenizer.chat_template)
+def _set_language(model: Any, tokenizer: Any, language: str | None) -> None:
+    """mBART, NLLB and M2M-100 tag each text with its language, which by default is English."""
+    if not hasattr(tokenizer, "src_lang"):
+        raise UserError("this model's tokenizer tags no language. Drop --language.")
+    codes = list(getattr(tokenizer, "lang_code_to_id", None) or tokenizer.extra_special_tokens)
+    if language not in codes:
+        examples = [code for code in codes if str(code).startswith(("en", "fr"))][:4]
+        raise UserError(f"pass --language with the code of the data's, such as one of {examples}.")
+    tokenizer.src_lang = tokenizer.tgt_lang = language
+    opening, closing = frame(tokenizer, target=True)
+    if opening:  # A summary begins with its tag, which generation must then write first.
+        model.generation_config.forced_bos_token_id = opening[0]
+    else:
+        model.generation_config.decoder_start_token_id = closing[-1]
+
+
+def fit_to_tokens(
+    model: Any,
+    tokenizer: Any,
+    splits: Splits,
+    units: list[nn.Module],
+    resumed: Path | None,
+    *,
+    allow_lossy: bool = False,
+) -> None:
+    """Refuse tokens that the model lacks. Under LoRA, train the rows of those it has never seen."""
+    highest = max(report.highest_id for report in splits.reports)
+    size = model.config.get_text_config().vocab_size
+    if highest >= size:
+        token = f" {tokenizer.decode([highest])!r}," if highest < len(tokenizer) else ""
+        raise UserError(
+            f"the data holds{token} the id {highest}, which is not among the model's {size:,}. "
+            "Tokenize with its own tokenizer, take that token out, or resize the embeddings."
+        )
+    embeddings = model.get_input_embeddings()
+    if any(weight.requires_grad for weight in embeddings.parameters()):
+        return
+    used = splits.reports[0].added_ids
+    if not hasattr(model, "peft_config"):
+        if not allow_lossy and (unseen := _never_seen(tokenizer, used, size)):
+            raise UserError(
+                f"the data has the added tokens {unseen[:10]}, which frozen embeddings cannot "
+                "learn. Train them or, if the model knows these tokens, pass --allow-lossy-data."
+            )
+        return
+
+    tokens = None
+    if resumed and (resumed / "adapter_config.json").exists():
+        tokens = json.loads((resumed / "adapter_config.json").read_text()).get(
+            "trainable_token_indices"
+        )
+    elif len(splits.train) and _never_seen(tokenizer, used, size):
+        tokens = used
+        say(f"LoRA also trains the new tokens {tokenizer.convert_ids_to_tokens(used)[:20]}.")
+    if tokens and (embeddings in units or model.get_output_embeddings() in units):
+        raise UserError("new tokens cannot be trained in a unit of their own. Pass --wrap block.")
+    if tokens:
+        lora.train_tokens(model, tokens)
+
+
+def _never_seen(tokenizer: Any, added_ids: list[int], vocab_size: int) -> list[str]:
+    """A model knows the tokens that frame a text and, if it stops by it, those of its template."""
     framing = [tokenizer.special_tokens_map.get(f"{role}_token") for role in _FRAMING]
-    return [
-        number
-        for token, number in tokenizer.get_added_vocab().items()
-        if token.strip() and token not in framing and token not in own_template
-    ]
-
-
-def _end_ids(config: Any, tokenizer: Any) -> list[int]:
-    """The end tokens that a config names, and that the tokenizer has."""
-    ends = getattr(config, "eos_token_id", None)
-    if not isinstance(ends, list):
-        ends = [ends]
-    return [end for end in ends if end is not None and 0 <= end < len(tokenizer)]
+    tokens = tokenizer.convert_ids_to_tokens(added_ids)
+    tokens = [token for token in tokens if token.strip() and token not in framing]
+    if not tokens:
+        return []
+    own = open_tokenizer(tokenizer.name_or_path, vocab_size)
+    stops = {*model_stop_ids(own), own.eos_token_id}
+    if own.chat_template and stops.issuperset(template_of(own).stop_ids):
+        return [token for token in tokens if token not in str(own.chat_template)]
+    return tokens
 
 
 def decoder_start(model: Any, tokenizer: Any) -> int:

@@ -11,15 +11,14 @@ import torch
 from torch import nn
 
 from ..errors import UserError
-from ..models import find_blocks
-from ..models._meta import meta_copy
+from ..models.meta import meta_copy
 from ..run.flags import Flags
-from ..run.plan import unit_weights
-from ..wrapping import select_units
-from ._command import command_for
-from ._host import describe_host, in_gib
+from ..run.launching import OutOfMemory
+from ..run.sharding import unit_weights
+from .command import command_for
+from .host import describe_host, in_gib
 from .peak import PARTS, peak
-from .tracing import Stretch, trace
+from .tracing import Stretch, Trace, trace
 
 USABLE = 0.85  # The rest is for the CUDA context, NCCL's buffers and fragmentation.
 _RANK_COUNTS = [2**power for power in range(1, 14)]
@@ -28,19 +27,11 @@ _RANK_COUNTS = [2**power for power in range(1, 14)]
 class Planner:
     """Works on a copy of the model without weights, so make it before sharding."""
 
-    def __init__(self, model: Any, args: Flags, units: list[nn.Module] | None = None):
-        if units is None:
-            units = select_units(
-                model,
-                find_blocks(model),
-                wrap=args.wrap,
-                min_params=args.min_params,
-                max_depth=args.max_wrap_depth,
-            )
+    def __init__(self, model: Any, args: Flags, units: list[nn.Module]):
         self._args = args
         self._model, self._units = meta_copy(model, units, dtype=args.precision.compute)
         self._own = unit_weights(self._model, self._units)
-        self._traces: dict[Any, list[Stretch]] = {}
+        self._traces: dict[Any, Trace] = {}
 
     def describe_peak(self) -> str:
         """Where the memory goes and, with --gpu-memory, which flags would fit."""
@@ -66,7 +57,7 @@ class Planner:
 
     def describe_end(self, setting: Flags, command: str | None = None) -> str:
         """What a setting takes of the host and the disk; then its `command`, and its peak."""
-        lines = [describe_host(self._own, setting)]
+        lines = [describe_host(self._own, setting, self._training_trace(setting).offloaded)]
         if command:
             lines.append(f"The command:\n  {command}")
         return "\n".join([*lines, f"Peak per rank: {in_gib(self.peak(setting).total())}"])
@@ -77,8 +68,7 @@ class Planner:
         try:
             yield
         except torch.OutOfMemoryError as error:
-            vars(error)["advise"] = self.advise  # `launch` calls it, on one rank alone.
-            raise
+            raise OutOfMemory(self.advise) from error
 
     def advise(self) -> str:
         """Flags that need less than those that ran out of memory. It makes no collective."""
@@ -92,10 +82,9 @@ class Planner:
 
     def peak(self, args: Flags) -> Counter[str]:
         """Of a training step or, if its batches are larger, of an evaluation."""
-        rows = min(args.batch_size, ceil(args.global_batch_size / args.ranks))
-        peaks = [peak(self._trace(args, rows, train=True), self._own, args)]
+        peaks = [peak(self._training_trace(args).stretches, self._own, args)]
         if args.run_validation and args.test_batch_size > args.batch_size:
-            stretches = self._trace(args, args.test_batch_size, train=False)
+            stretches = self._trace(args, args.test_batch_size, train=False).stretches
             peaks.append(peak(stretches, self._own, replace(args, global_batch_size=1)))
         return max(peaks, key=Counter.total)
 
@@ -104,7 +93,11 @@ class Planner:
         done = [Stretch("reduced", unit, Counter()) for unit in self._own]
         return peak(done, self._own, args).total()
 
-    def _trace(self, args: Flags, rows: int, train: bool) -> list[Stretch]:
+    def _training_trace(self, args: Flags) -> Trace:
+        rows = min(args.batch_size, ceil(args.global_batch_size / args.ranks))
+        return self._trace(args, rows, train=True)
+
+    def _trace(self, args: Flags, rows: int, train: bool) -> Trace:
         settings: dict[str, Any] = {
             "shape": (rows, args.max_length, getattr(args, "max_target_length", 0)),
             "gpu": args.device.type != "cpu",
@@ -134,7 +127,11 @@ def recommend(planner: Planner, args: Flags, room: float) -> str:
     leanest = _ladder(args)[-1]
     offloaded = replace(leanest, cpu_offload=True, fsdp_version=2, backward_prefetch=None)
     more = _on_more_ranks(planner, leanest, room)
-    reason = f"Nothing fits on {args.ranks} rank(s)"
+    reason = ""
+    if not args.quantize:
+        flags = "--quantize nf4" if args.lora_rank else "--lora-rank 16 --quantize nf4"
+        reason = f"QLoRA would need far less: to plan for it, add {flags}.\n"
+    reason += f"Nothing fits on {args.ranks} rank(s)"
     if args.device.type != "cpu" and planner.peak(offloaded).total() <= room:
         best = _with_most_rows(planner, offloaded, room)
         reason += ", unless the state stays in host memory, as below. That is much slower."

@@ -1,17 +1,22 @@
 """Run one micro-batch on the meta device, and note how many bytes are alive along the way."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..data import Batch
 from ..models import no_padding, summed_cross_entropy
-from ..models._meta import meta_copy
 from ..models.architectures import auto_class_name, predicts_tokens
-from ._ledger import Ledger, Stretch, tensors_in
-from ._stand_ins import behave_as_on_device
+from ..models.meta import meta_copy
+from .ledger import Ledger, Stretch, tensors_in
+from .stand_ins import behave_as_on_device
+
+
+class Trace(NamedTuple):
+    stretches: list[Stretch]
+    offloaded: list[int]  # The bytes of each activation that goes to the host.
 
 
 def trace(
@@ -22,10 +27,10 @@ def trace(
     recompute: int = 0,
     offload: bool = False,
     train: bool = True,
-) -> list[Stretch]:
+) -> Trace:
     """`model` has its weights in the compute type. `shape` is the rows, and both lengths."""
     copy, copied_units = meta_copy(model, units)
-    behave_as_on_device(copy, gpu=gpu, recompute=recompute, offload=offload)
+    offloaded = behave_as_on_device(copy, gpu=gpu, recompute=recompute, offload=offload)
     copy.train(train)
     ledger = Ledger()
     events = _UnitEvents(ledger, copy, copied_units)
@@ -41,7 +46,8 @@ def trace(
             events.end_backward(copy)
 
     originals = dict(zip([copy, *copied_units], [model, *units], strict=True))
-    return [stretch._replace(unit=originals[stretch.unit]) for stretch in ledger.stretches]
+    stretches = [stretch._replace(unit=originals[stretch.unit]) for stretch in ledger.stretches]
+    return Trace(stretches, offloaded)
 
 
 class _UnitEvents:

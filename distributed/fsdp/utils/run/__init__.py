@@ -1,15 +1,26 @@
-"""What surrounds the training loop: flags, the ranks' start, reports and the output folder."""
+"""What surrounds the training loop: flags, the ranks' start, the output folder and the log."""
 
-from . import _interrupt  # Before the slow imports.
-from ._fsdp1 import shard_with_fsdp1
-from .bookkeeping import open_output_folder
-from .cpu import tune_for_cpu
-from .flags import CausalFlags, Flags, SummaryFlags
-from .launching import launch, use_device
+import os
+import sys
+from typing import Any
+
+
+def _report_uncaught(kind: type[BaseException], *rest: Any, usual: Any = sys.excepthook) -> None:
+    """Ctrl-C is one line, where it would be a traceback from every rank."""
+    if not issubclass(kind, KeyboardInterrupt):
+        usual(kind, *rest)
+    elif os.environ.get("LOCAL_RANK", "0") == "0":
+        print("Interrupted.", file=sys.stderr)
+
+
+sys.excepthook = _report_uncaught  # Before the slow imports.
+
+from ..models.cpu import tune_for_cpu
+from .command import parse_command, settle_flags_on_all_ranks
+from .flags import CausalFlags, Flags, SummaryFlags, flag
+from .launching import launch, set_timeout, use_device
 from .metrics import Metrics, evaluate
-from .parsing import flag, parse_command
-from .plan import describe_sharding
+from .output import open_output_folder
 from .resuming import find_checkpoint, identify, load_checkpoint
 from .schedule import make_schedule, seed_dropout
-from .settling import settle_flags_on_all_ranks
-from .stopping import set_timeout
+from .sharding import describe_sharding, shard_with_fsdp1

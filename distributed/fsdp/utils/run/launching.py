@@ -1,6 +1,5 @@
-"""Start the ranks, whatever launched them, and end them all with one message."""
+"""Start the ranks, whatever launched them, and end them together: on an error, or a signal."""
 
-import atexit
 import logging
 import os
 import re
@@ -11,46 +10,74 @@ import socket
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from itertools import groupby
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import datasets
 import torch
 import torch.distributed as dist
 import transformers
 
+from ..data import Batch
 from ..errors import UserError
-from ..ranks import as_text, gather, host_group, local_rank, local_ranks, together
-from . import cpu
-from .stopping import Watch
+from ..ranks import (
+    as_line,
+    as_text,
+    gather,
+    host_group,
+    is_first,
+    local_rank,
+    local_ranks,
+    together,
+)
 
-USUAL_ADVICE = "For flags that fit, run this under plain python with --dry-run and --gpu-memory."
+_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1
+# torchrun dies of a signal that it does not pass on, such as SIGUSR1, and leaves its ranks running.
+_TORCHRUN = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+_ORPHANED = 127  # Stands for that signal.
 _HOW_TO_LAUNCH = (
     "Start one torchrun a node, as train.slurm does, or give each process RANK, WORLD_SIZE, "
     "MASTER_ADDR and MASTER_PORT."
 )
 
 
+class OutOfMemory(Exception):
+    """From a GPU. `advise` finds flags that would fit, and only one rank calls it."""
+
+    def __init__(self, advise: Callable[[], str]):
+        self.advise = advise
+
+
 def launch(main: Callable[[], object]) -> None:
     """Run `main` on this rank: one of torchrun's, or the only one under plain `python`."""
     if local_rank() > 0:  # Until there is something to save, Ctrl-C ends these without a word.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    cpu.use_huge_pages()
-    store, rank, size = join()
-    _quiet_libraries()
+    # Huge pages spare FSDP's short-lived buffers on a CPU most of their page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    store = join()
+    quiet_libraries()
     group = host_group()
-    watch = Watch(store, rank, size)
-    atexit.register(watch.end)
-    status = _exit_status(main, store)
+    status = exit_status(main, store)
     # torchrun kills all ranks once one fails, so none may leave before the message is out.
     with suppress(RuntimeError):
         dist.barrier(group, async_op=True).wait(timedelta(minutes=1))
-        watch.end()
         dist.destroy_process_group()
     sys.exit(status)
+
+
+def set_timeout(seconds: float, groups: Iterable[Any] = ()) -> None:
+    """A collective fails after so long. Preparing data and writing files wait on another group."""
+    world: Any = dist.group.WORLD
+    for group in [world, *groups]:
+        group.set_timeout(timedelta(seconds=seconds))
+
+
+def count_gpus() -> int:
+    """Under a driver that is too old, PyTorch counts cards that it cannot use."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def choose_device(name: str) -> torch.device:
@@ -58,6 +85,12 @@ def choose_device(name: str) -> torch.device:
     gpus = torch.cuda.device_count()
     if name == "cpu" or (name == "auto" and gpus == 0):
         return torch.device("cpu")
+    with together():
+        if gpus and not torch.cuda.is_available():
+            raise UserError(
+                "this node has a GPU that PyTorch cannot use. Update the driver, install a torch "
+                "for its CUDA version, or pass --device cpu."
+            )
     if _each_rank_sees_only_its_own_gpu():
         return torch.device("cuda", 0)
     with together():
@@ -85,8 +118,8 @@ def use_device(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
-def join() -> tuple[dist.Store, int, int]:
-    """Start the process group. Returns its store, this rank and the number of ranks."""
+def join() -> dist.Store:
+    """Start the process group, and return its store."""
     # Each gloo group opens a socket to every rank, which passes the usual limit at 340 ranks.
     with suppress(ValueError):  # macOS has a lower cap than it reports.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -103,7 +136,7 @@ def join() -> tuple[dist.Store, int, int]:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     _find_neighbours(rank)
-    return store, rank, size
+    return store
 
 
 def _tasks() -> int:
@@ -146,37 +179,38 @@ def _find_neighbours(rank: int) -> None:
     os.environ.setdefault("LOCAL_WORLD_SIZE", str(hosts.count(hosts[rank])))
 
 
-def _quiet_libraries() -> None:
+def quiet_libraries() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     # FSDP warns of its own internals and deprecations, which a user cannot act on.
     warnings.filterwarnings("ignore", module=r"torch\.distributed\..*")
+    warnings.filterwarnings("ignore", message="torch.distributed is disabled")
     warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view")
-    if dist.get_rank() != 0:
+    if not is_first():
         warnings.simplefilter("ignore")
 
 
-def _exit_status(main: Callable[[], object], store: dist.Store) -> str | int | None:
+def exit_status(main: Callable[[], object], store: dist.Store) -> str | int | None:
     try:
         main()
     except UserError as error:
         if local_rank() == 0:
-            print(as_text(f"error: {error}"), file=sys.stderr, flush=True)
+            print(as_line(f"error: {error}"), file=sys.stderr, flush=True)
         return 1
     except SystemExit as stop:
         return stop.code
-    except torch.OutOfMemoryError as error:
+    except (torch.OutOfMemoryError, OutOfMemory) as error:
         _end_out_of_memory(error, store)
     except RuntimeError as error:  # gloo has no error types of its own.
-        with suppress(RuntimeError):
-            if store.check(["advised"]):  # Another rank ran out of memory, and has said so.
-                sys.exit(1)
         if re.search(r"gloo.*Timed out", str(error)):
             sys.exit(
                 "error: another rank has been silent. Check it and --resume, or raise --timeout."
             )
+        with suppress(RuntimeError):
+            if store.check(["advised"]):  # Another rank ran out of memory, and has said so.
+                sys.exit(1)
         if re.search(r"gloo.*(Connection (closed|reset)|Broken pipe)", str(error)):
             sys.exit("error: another rank has ended. Its output has the cause.")
         raise
@@ -186,13 +220,63 @@ def _exit_status(main: Callable[[], object], store: dist.Store) -> str | int | N
 def _end_out_of_memory(error: Exception, store: dist.Store) -> NoReturn:
     """Only some ranks may be here. The first speaks, and the others stay until it has."""
     if store.add("out of memory", 1) == 1:
-        advice = USUAL_ADVICE
-        if hasattr(error, "advise"):  # From the planner.
+        advice = "For flags that fit, run this under plain python with --dry-run and --gpu-memory."
+        if isinstance(error, OutOfMemory):
             with suppress(Exception):  # Whatever stops it, the cause is the memory.
                 advice = error.advise()
         message = f"error: rank {dist.get_rank()} ran out of GPU memory. {advice}"
-        print(message, file=sys.stderr, flush=True)
+        print(as_text(message), file=sys.stderr, flush=True)
         store.set("advised", "")
     with suppress(RuntimeError):
         store.wait(["advised"])
     os._exit(1)  # An orderly end would wait for the collectives that are under way.
+
+
+class Stopped(SystemExit):
+    """Raised on every rank at once, between steps or batches, where saving is safe."""
+
+    def __init__(self, number: int):
+        super().__init__(128 + number)
+        self.name = "torchrun has ended" if number == _ORPHANED else signal.Signals(number).name
+
+
+class _NoteSignal:
+    """A signal handler that only remembers the first signal."""
+
+    number = 0
+
+    def __call__(self, number: int, _: object) -> None:
+        self.number = self.number or number
+
+
+@contextmanager
+def noting_signals() -> Iterator[None]:
+    """Inside, a signal is only noted. Acting on it in mid-step would leave the ranks at odds."""
+    handler = _NoteSignal()
+    with ExitStack() as undo:
+        for number in _SIGNALS:
+            if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                continue  # nohup.
+            usual = signal.signal(number, handler)
+            undo.callback(signal.signal, number, usual)
+        yield
+
+
+def signal_received() -> int:
+    """The signal that this rank has noted, or 0."""
+    for handler in map(signal.getsignal, _SIGNALS):
+        if isinstance(handler, _NoteSignal) and handler.number:
+            return handler.number
+    if _TORCHRUN is not None and os.getppid() != _TORCHRUN:
+        return _ORPHANED
+    return 0
+
+
+def stoppable(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Before each, all ranks stop if any of them has had a signal."""
+    for batch in batches:
+        number = torch.tensor(signal_received())
+        dist.all_reduce(number, dist.ReduceOp.MAX)  # On the host, so the GPU is not waited for.
+        if number:
+            raise Stopped(int(number))
+        yield batch

@@ -17,8 +17,8 @@ from ..errors import UserError
 from ..gradients import evaluating
 from ..loss import Loss
 from ..models.flops import peak_flops
-from ..ranks import host_group, say
-from . import stopping
+from ..ranks import say
+from .launching import signal_received, stoppable
 
 LossFunction = Callable[[Any, Batch], Loss]
 Metrics = dict[str, Any]
@@ -34,15 +34,18 @@ def evaluate(
     per_row: bool = False,
 ) -> Metrics:
     """The mean loss over all ranks' batches: per target or, with `per_row`, per row of the data."""
-    sums: Any = 0  # Of the losses and of the right guesses, on the device.
+    sums: Any = None  # Of the losses and of the right guesses, on the device.
     counts = torch.zeros(3, dtype=torch.int64)
     with evaluating(state.model):
-        for batch in stopping.stoppable(batches):
+        for batch in stoppable(batches):
             total, hits = loss_of(state.model, batch)
-            sums += torch.stack([total.double(), hits.double()])
+            figures = torch.stack([total.double(), hits.double()])
+            sums = figures if sums is None else sums + figures
             counts += torch.tensor([len(batch.rows), batch.tokens, len(batch.targets)])
+    if sums is None:  # There is no data, on any rank.
+        sums = torch.zeros(2)
     dist.all_reduce(sums)
-    dist.all_reduce(counts, group=host_group())
+    dist.all_reduce(counts)
     rows, tokens, targets = counts.tolist()
     loss, hit_rate = (sums / max(1, rows if per_row else targets)).tolist()
     if not math.isfinite(loss):
@@ -71,6 +74,7 @@ class Outcome(NamedTuple):
     peak_memory: int
     signal: int
     trouble: bool
+    time_to_save: bool
 
 
 def gather_step(
@@ -82,14 +86,16 @@ def gather_step(
     flops: int,
     started: float,
     trouble: bool,
+    time_to_save: bool,
 ) -> Outcome:
     """`sums` has this rank's share of the loss, and of any other figure to add up."""
     device = grad_norm.device
     status = {
         "grad_norm": grad_norm,
         "memory": peak_memory(device),
-        "signal": stopping.received(),
+        "signal": signal_received(),
         "trouble": trouble,
+        "time_to_save": time_to_save,
     }
     by_rank = _gather_figures(sums | {"tokens": tokens, "flops": flops} | status, device)
     ended = time.perf_counter()
@@ -119,6 +125,7 @@ def gather_step(
         peak_memory=int(by_rank["memory"].max()),
         signal=int(by_rank["signal"].max()),
         trouble=bool(by_rank["trouble"].any()),
+        time_to_save=bool(by_rank["time_to_save"].any()),
     )
 
 

@@ -2,11 +2,10 @@
 
 import json
 import os
-import re
 from contextlib import nullcontext, suppress
 from glob import glob
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -14,15 +13,13 @@ from .. import checkpoint
 from ..data import Splits
 from ..errors import UserError
 from ..initialization import values_of
-from ..models._hub import is_checkpoint
 from ..models.architectures import HARMLESS
-from ..models.opening import read_config
-from ..models.tuning import describe_lora
-from ..ranks import gather, say, together
+from ..models.hub import is_checkpoint, read_config
+from ..models.lora import describe_lora, is_same_lora
+from ..ranks import gather, is_first, say, together
+from .checkpoints import Manifest, find_damage, list_checkpoints, name_finished_draft, read_manifest
 from .flags import Flags
 from .folder import locked
-from .manifest import Manifest, find_damage, publish, read_manifest
-from .record import first_checkpoint, recorded_flags
 
 _START = "--model (its starting weights)"
 _TOKENS = "--train-data (as tokenized)"
@@ -31,55 +28,61 @@ _PROVENANCE = {
     "_name_or_path",
     "architectures",
     "dtype",
+    "gradient_checkpointing",
     "problem_type",
     "transformers_version",
     "use_cache",
 }
 
 
-def list_checkpoints(output_dir: Path) -> list[Path]:
-    """The complete checkpoints of a run, oldest first."""
-    found = (output_dir / "checkpoints").glob("step-*")
-    return sorted(path for path in found if re.fullmatch(r"step-\d{8}", path.name))
+class Record(NamedTuple):
+    """What is known of the run that --resume names."""
+
+    flags: dict[str, Any]  # Less those that are settled anew.
+    earlier_rules: bool = False
 
 
-def run_folder(resume: Path | str | bool, output_dir: Path | str | None) -> Path | None:
+def run_folder(resume: Path | bool, output_dir: Path | None) -> Path | None:
     """The folder of the run that --resume names, by itself or by one of its checkpoints."""
     if isinstance(resume, bool):
-        return Path(output_dir) if output_dir else None
-    named = Path(resume)
+        return output_dir
     found = None
-    if dist.get_rank() == 0:
-        if os.path.exists(named / "run.json") or os.path.isdir(named / "checkpoints"):
-            found = named
-        else:  # Either `checkpoints` or the named path itself may be a link.
-            for path in (named.resolve(), named.absolute()):
-                if path.parent.name == "checkpoints":
-                    found = path.parent.parent
+    if is_first() and any(os.path.exists(resume / name) for name in ("run.json", "checkpoints")):
+        found = resume
+    elif is_first():  # Either `checkpoints` or the named path itself may be a link.
+        for path in (resume.resolve(), resume):
+            if path.parent.name == "checkpoints":
+                found = path.parent.parent
     return gather(found)[0]
 
 
-def flags_to_resume_with(resume: Path | bool, folder: Path | None) -> dict[str, Any]:
-    """Those of the run's record. Without one, those that a checkpoint has of it."""
-    if folder and (flags := recorded_flags(folder)):
-        return flags
-    manifest = None
-    with together():
-        if dist.get_rank() == 0:
+def read_record(resume: Path | bool, folder: Path | None) -> Record:
+    """From run.json or, without one, from a checkpoint."""
+    record = None
+    advice = "Mend it, or delete it and give all of the run's flags."
+    with together(f"cannot read {folder}/run.json: {{}}. {advice}", catch=Exception):
+        if is_first() and folder and (folder / "run.json").is_file():
+            saved = json.loads((folder / "run.json").read_text())
+            flags = {x: value for x, value in saved["flags"].items() if x not in saved["automatic"]}
+            record = Record(flags, earlier_rules=saved.get("earlier_rules", True))
+        elif is_first():
             named = [resume] if isinstance(resume, Path) else []
             newest_first = list_checkpoints(folder)[::-1] if folder else []
             manifest = next(filter(None, map(read_manifest, named + newest_first)), None)
-    manifest = gather(manifest)[0]
-    if manifest is None:
-        return {}
+            record = _record_in(manifest) if manifest else Record({})
+    return gather(record)[0]
+
+
+def _record_in(manifest: Manifest) -> Record:
     if "flags" in manifest:
-        say("warning: the run's run.json is not there, so its flags come from the checkpoint.")
-        return manifest["flags"]
+        say("The run's run.json is not there, so its flags come from the checkpoint.")
+        return Record(manifest["flags"], earlier_rules=manifest.get("earlier_rules", True))
     say(
         "warning: the run's run.json is not there. Each flag that is not given has its default, "
         "--lr too. Give all of the run's flags."
     )
-    return {"global_batch_size": manifest["run"]["--global-batch-size"]}
+    known = {"global_batch_size": "--global-batch-size", "max_length": "--max-length"}
+    return Record({name: manifest["run"][key] for name, key in known.items()}, earlier_rules=True)
 
 
 def model_to_resume_with(model: str, resume: Path | bool, output_dir: Path) -> str:
@@ -91,88 +94,65 @@ def model_to_resume_with(model: str, resume: Path | bool, output_dir: Path) -> s
         with suppress(UserError):
             read_config(model)
             return model  # The hub has it.
-    chosen = choose_checkpoint(output_dir, resume, eval_only=False, dry_run=True)
-    if chosen is None:
-        return model
-    say(f"{model} has no weights here, so the model and its tokenizer come from {chosen}.")
-    return str(chosen)
-
-
-def saved_batch_size(checkpoint: Path | None) -> int | None:
-    manifest = read_manifest(checkpoint) if checkpoint else None
-    return manifest["run"]["--global-batch-size"] if manifest else None
+    chosen = _choose(resume, output_dir, required=False)
+    if chosen:
+        say(f"{model} has no weights here, so the model and its tokenizer come from {chosen}.")
+    return str(chosen or model)
 
 
 def find_checkpoint(args: Flags) -> Path | None:
     """The checkpoint to go on from, if any. Refuses an output folder that is another run's."""
+    only_reads = args.dry_run or args.only_looks
+    trains = not (only_reads or args.eval_only)
     export = (args.output_dir / "model").resolve()
-    if not (args.eval_only or args.dry_run) and Path(args.model).resolve() == export:
+    if trains and Path(args.model).resolve() == export:
         raise UserError(
             f"the run would export over its --model, {export}. Pass another --output-dir."
         )
-    return choose_checkpoint(
-        args.output_dir, args.resume, eval_only=args.eval_only, dry_run=bool(args.dry_run)
-    )
-
-
-def choose_checkpoint(
-    output_dir: Path, resume: Path | str | bool | None, eval_only: bool, dry_run: bool
-) -> Path | None:
-    """The sound checkpoint that --resume asks for: of a run's folder, the newest."""
-    with nullcontext() if dry_run else locked(output_dir):
-        if not (eval_only or dry_run):
-            _name_finished_draft(output_dir)
-        if not resume:
-            chosen = None
-        elif resume is True:
-            chosen = _newest_sound(output_dir, required=eval_only)
-        elif run_folder(resume, output_dir=None) == Path(resume):
-            chosen = _newest_sound(Path(resume), required=eval_only)
-        else:
-            chosen = Path(resume)
-            if damage := _damage(chosen):
-                fix = "Name a run's folder, or a sound step-* folder"
-                raise UserError(f"cannot resume from {chosen}: {damage}. {fix}.")
-        if not (eval_only or dry_run):
-            require_unused(output_dir, chosen)
+    with nullcontext() if only_reads else locked(args.output_dir):
+        if trains:
+            name_finished_draft(args.output_dir)
+        chosen = _choose(args.resume, args.output_dir, required=args.eval_only)
+        if trains:
+            require_unused(args.output_dir, chosen)
     return chosen
 
 
-def _name_finished_draft(output_dir: Path) -> None:
-    """A kill or a failure may have come between a save's last byte and its name."""
-    draft = output_dir / "checkpoints" / ".partial"
-    with together(f"cannot rename the finished save {draft}: {{}}. Move it to another disk."):
-        manifest = read_manifest(draft) if dist.get_rank() == 0 else None
-        if manifest and find_damage(draft) is None:
-            folder = draft.with_name(f"step-{manifest['step']:08d}")
-            if not folder.exists():
-                publish(draft, folder)
+def _choose(resume: Path | bool | None, output_dir: Path, *, required: bool) -> Path | None:
+    if not resume:
+        return None
+    if resume is True:
+        return _newest_sound(output_dir, required=required)
+    if run_folder(resume, output_dir=None) == resume:
+        return _newest_sound(resume, required=required)
+    if damage := _damage(resume):
+        fix = "Name a run's folder, or a sound step-* folder"
+        raise UserError(f"cannot resume from {resume}: {damage}. {fix}.")
+    return resume
 
 
 def require_unused(output_dir: Path, resumed: Path | None) -> None:
-    """Only the run that a folder's checkpoints belong to may add to them, or to its model."""
+    """A run writes only into a folder that is free, or whose checkpoint it goes on from."""
     with together():
-        if dist.get_rank() != 0:
-            return
-        own = [folder.resolve() for folder in list_checkpoints(output_dir)]
-        if resumed and resumed.resolve() in own:
+        own = [folder.resolve() for folder in list_checkpoints(output_dir)] if is_first() else []
+        if not is_first() or (resumed and resumed.resolve() in own):
             return
         if own:
             raise UserError(
                 f"{output_dir} already holds a run's checkpoints. Pass a bare --resume to "
                 "go on with that run, or another --output-dir."
             )
-        export = output_dir / "model"
-        if export.is_file() or any(export.glob("*")):
-            raise UserError(
-                f"{export} is not this run's, and its export would go there. "
-                "Move it, or pass another --output-dir."
-            )
+        for export in (output_dir / "model", output_dir / "adapter"):
+            if export.is_file() or any(export.glob("*")):
+                raise UserError(
+                    f"{export} is not this run's, and an export would go there. "
+                    "Move it, or pass another --output-dir."
+                )
 
 
-def _newest_sound(output_dir: Path, required: bool) -> Path | None:
+def _newest_sound(output_dir: Path, *, required: bool) -> Path | None:
     # Only rank 0 looks: another node would cache, on NFS, that the folder does not exist yet.
-    own = gather(list_checkpoints(output_dir) if dist.get_rank() == 0 else None)[0]
+    own = gather(list_checkpoints(output_dir) if is_first() else None)[0]
     for folder in reversed(own):
         damage = _damage(folder)
         if damage is None:
@@ -183,14 +163,13 @@ def _newest_sound(output_dir: Path, required: bool) -> Path | None:
             f"all checkpoints in {output_dir} are damaged. Restore one, or start over "
             "in another --output-dir."
         )
-    started_from = first_checkpoint(output_dir)
-    if started_from:
-        if damage := _damage(started_from):
-            raise UserError(
-                f"{output_dir} has no checkpoint yet, and began from {started_from}: {damage}. "
-                "Name that with --resume."
-            )
-        return started_from
+    began_from = None
+    with together(f"cannot read {output_dir}/run.json: {{}}. Mend it.", catch=Exception):
+        if is_first() and (output_dir / "run.json").is_file():
+            began_from = json.loads((output_dir / "run.json").read_text()).get("checkpoint")
+    began_from = gather(began_from)[0]
+    if began_from and Path(began_from).parent.resolve() != (output_dir / "checkpoints").resolve():
+        return _choose(Path(began_from), output_dir, required=required)
     if required:
         raise UserError(f"{output_dir} has no checkpoint to evaluate. Check --output-dir.")
     say(f"{output_dir} has no checkpoint yet: starting from step 0.")
@@ -210,30 +189,24 @@ def _damage(folder: Path) -> str | None:
 
 def identify(model: Any, splits: Splits, max_length: int, seed: int, batch_size: int) -> Manifest:
     """What decides a run. Call this before sharding, while the model has its first weights."""
-    decisive = describe_run(model, splits.digest, max_length, seed, batch_size)
-    return decisive | {
-        "LoRA": describe_lora(model),
-        "train": {"name": splits.train.info.dataset_name, "kind": splits.train.description},
-        "validation": splits.validation_about,
-    }
-
-
-def describe_run(
-    model: Any, data_digest: str, max_length: int, seed: int, batch_size: int
-) -> Manifest:
     if not hasattr(model, "get_input_embeddings"):
         raise UserError("a run needs a model of transformers. Subclass one, or add modules to it.")
-    embeddings = values_of(model.get_input_embeddings().weight)
+    layer = model.get_input_embeddings()
+    embeddings = values_of(getattr(layer, "original_module", layer).weight)  # Beneath peft's.
     # A few values tell apart two pretrained models of one shape, wherever they are stored.
     sample = "fresh" if embeddings.is_meta else embeddings[-1, :4].tolist()
     if is_checkpoint(model.config.name_or_path):  # It stands in for the source, and knows them.
         sample = (read_manifest(Path(model.config.name_or_path)) or {})["run"][_START]
+    report = splits.reports[0]
     return {
         _START: sample,
         "--max-length": max_length,
-        _TOKENS: data_digest,
+        _TOKENS: splits.digest,
         "--seed": seed,
         "--global-batch-size": batch_size,
+        "LoRA": describe_lora(model),
+        "train": {"name": splits.name, "kind": report.kind, "rows": report.taken},
+        "validation": splits.validation_about,
     }
 
 
@@ -241,9 +214,7 @@ def load_checkpoint(
     state: checkpoint.TrainState, folder: Path, identity: Manifest, eval_only: bool = False
 ) -> None:
     """Fill `state` from a run's checkpoint. Only an evaluation may load another run's."""
-    if eval_only:
-        identity = {"LoRA": identity.get("LoRA")}
-    require_same_run(folder, identity, state.model.config)
+    _require_same_run(folder, {"LoRA": identity["LoRA"]} if eval_only else identity, state.model)
     if (folder / "state.safetensors").exists():
         checkpoint.load_full(state, folder)
     else:
@@ -251,45 +222,52 @@ def load_checkpoint(
     say(f"Resumed from {folder}")
 
 
-def require_same_run(folder: Path, run: Manifest, config: Any) -> None:
+def _require_same_run(folder: Path, run: Manifest, model: Any) -> None:
     """Refuse a checkpoint whose model config, or any entry of `run`, differs."""
     with together(f"cannot read {folder}: {{}}."):
-        saved_run = (read_manifest(folder) or {})["run"]
+        saved = (read_manifest(folder) or {})["run"]
         # Both pass through today's transformers, so its new config entries are no difference.
-        saved_config = _what_it_computes(type(config).from_pretrained(folder))
+        saved_config = _what_it_computes(type(model.config).from_pretrained(folder))
         saved_config["model_type"] = json.loads((folder / "config.json").read_text())["model_type"]
     differences = []
-    for name, value in _what_it_computes(config).items():
+    for name, value in _what_it_computes(model.config).items():
         if saved_config.get(name) != value:
             differences.append(f"--model ({name}) was {saved_config.get(name)}, and is {value}")
     may_differ = ["train", "validation"]  # A resume may move the one, and change the other.
-    retokenized = _is_tokenized_anew(folder, saved_run, run)
-    if retokenized:
+    if is_same_lora(saved.get("LoRA"), run["LoRA"]):
+        may_differ.append("LoRA")
+    if saved[_TOKENS] == run.get(_TOKENS):
+        may_differ.append("--max-length")
+    elif _TOKENS in run and _has_only_corrected_targets(folder, saved, run):
         may_differ.append(_TOKENS)
     for name, value in run.items():
-        if name not in may_differ and saved_run.get(name) != value:
-            differences.append(f"{name} was {saved_run.get(name)}, and is {value}")
+        if name not in may_differ and saved.get(name) != value:
+            differences.append(f"{name} was {saved.get(name)}, and is {value}")
     if differences:
         raise UserError(
             f"{folder} is from another run: {'; '.join(differences[:6])}. Use its settings, "
             "or start a new run from its export."
         )
-    if retokenized:
+    if _TOKENS in may_differ:
         say(
-            f"warning: an earlier release wrote {folder}, and made other tokens or targets of the "
-            "training data. The run goes on with the corrected targets, so its loss may jump. "
-            "That it is the same data cannot be checked."
+            f"warning: version 1.1 or earlier wrote {folder}, and made other targets of the "
+            "training data. The run goes on with the corrected targets, so its loss may jump."
         )
 
 
-def _is_tokenized_anew(folder: Path, saved_run: Manifest, run: Manifest) -> bool:
-    """Whether a change of the tokens may come from a correction here, and not from other data."""
-    if "train" in saved_run or "train" not in run or saved_run[_TOKENS] == run[_TOKENS]:
-        return False  # Only the earlier releases wrote no `train`.
-    if run["train"]["kind"] != "text":
-        return True
-    recorded = recorded_flags(folder.parent.parent).get("train_data")
-    return isinstance(recorded, str) and run["train"]["name"].startswith(recorded)
+def _has_only_corrected_targets(folder: Path, saved: Manifest, run: Manifest) -> bool:
+    """Versions up to 1.1 made other tokens of some data. Its name and size must be the same."""
+    if "train" in saved:  # Which they did not write.
+        return False
+    name = saved.get("validation", {}).get("name", "")
+    name = name if name.startswith("held out of ") else None
+    if (folder.parent.parent / "run.json").is_file():
+        name = json.loads((folder.parent.parent / "run.json").read_text())["flags"]["train_data"]
+    is_text = run["train"]["kind"] in ("text", "pairs")
+    then = int(saved[_TOKENS].split()[0])
+    now = int(run[_TOKENS].split()[0]) if is_text else run["train"]["rows"]
+    same_name = Path(name).name == Path(run["train"]["name"]).name if name else not is_text
+    return same_name and abs(then - now) <= 1 + now / 10
 
 
 def _what_it_computes(config: Any) -> dict[str, Any]:

@@ -8,15 +8,26 @@ from typing import Any
 from ..data.batching import Batches
 from ..models.generation import generate
 from ..ranks import say
-from .stopping import stoppable
+from .launching import stoppable
 
 _KINDS = ["rouge1", "rouge2", "rougeL", "rougeLsum"]
+_SHAPING = [
+    "min_length",
+    "min_new_tokens",
+    "length_penalty",
+    "no_repeat_ngram_size",
+    "encoder_no_repeat_ngram_size",
+    "repetition_penalty",
+]
 
 
 def score_summaries(
     model: Any, tokenizer: Any, batches: Batches, max_new_tokens: int, beams: int = 1
 ) -> dict[str, Any]:
     """Mean ROUGE F1, out of 100 as in papers, and the `predictions`."""
+    settings = model.generation_config.to_diff_dict()
+    if shaping := [f"{name} {settings[name]}" for name in _SHAPING if settings.get(name)]:
+        say(f"The model's generation_config.json shapes these summaries: {', '.join(shaping)}.")
     outputs = generate(model, stoppable(batches), max_new_tokens=max_new_tokens, beams=beams)
     summaries = tokenizer.batch_decode(outputs, skip_special_tokens=True)
     rows = []

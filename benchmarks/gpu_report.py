@@ -1,0 +1,173 @@
+"""Check the scripts on this machine's GPUs, race them against peers, and write one Markdown table.
+
+It needs no network. A run that is cut short keeps all the rows that it has measured.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from driver import Case
+
+import torch
+
+import smoke
+from report import PEERS, Report
+from works import Work
+
+_LLAMA = {  # The sizes of Llama 3.2 1B.
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": True,
+}
+_LLAMA_8B = _LLAMA | {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+}
+_TINY_LLAMA = _LLAMA | {
+    "vocab_size": 300,
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+_T5_BASE = {"d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}
+_WORKS = {
+    "lora-8b": Work("gpt2", _LLAMA_8B, rows=1, length=4096, flags="--lora-rank 16"),
+    "qlora-8b": Work("gpt2", _LLAMA_8B, rows=1, length=2048, flags="--lora-rank 16 --quantize nf4"),
+    "llama-1b": Work("gpt2", _LLAMA, rows=4, length=2048),
+    "chat-lora": Work("gpt2", _LLAMA, rows=4, length=2048, chats=True, flags="--lora-rank 16"),
+    "gpt2-large": Work("gpt2", {"n_embd": 1280, "n_layer": 36, "n_head": 20}, rows=8, length=1024),
+    "gpt2": Work("gpt2", {}, rows=16, length=1024),
+    "bert-base": Work("bert", {}, rows=64, length=512),
+    "t5-base": Work("t5", _T5_BASE, rows=16, length=512, target_length=128),
+}
+_PARITY_WORKS = [
+    Work("gpt2", {"n_layer": 2}, rows=2, length=128),
+    Work("bert", {"num_hidden_layers": 2}, rows=2, length=128),
+    Work("t5", {"num_layers": 2}, rows=2, length=128, target_length=32),
+]
+# A work's rows share one process. Ours go first, so that a cold start counts against us.
+_RUNS = {
+    "ours": ["ours"],
+    "stock": ["plain"],
+    "trainer": ["trainer"],
+    "ours --compile": ["ours", "--compile"],
+    "compiled": ["compiled"],
+    "liger": ["liger"],
+}
+
+
+def _parse_flags(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu: tiny sizes")
+    parser.add_argument("--ranks", type=int, help="(all GPUs, or 2 on a CPU)")
+    parser.add_argument("--works", nargs="*", choices=list(_WORKS), default=list(_WORKS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--no-checks", action="store_true", help="only race")
+    parser.add_argument("--minutes", type=float, default=8, help="end within this time (8)")
+    parser.add_argument("--peak-tflops", type=float, help="of one GPU (from its name, if known)")
+    parser.add_argument("--output", type=Path, default=Path("gpu-report.md"))
+    args = parser.parse_args(argv)
+    if args.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        args.ranks = args.ranks or 2
+    elif torch.cuda.is_available():
+        args.ranks = args.ranks or torch.cuda.device_count()
+    else:
+        parser.exit(1, "error: PyTorch sees no GPU. Check the driver, or pass --device cpu.\n")
+    return args
+
+
+def _sized_for(device: str, work: Work) -> Work:
+    if device != "cpu":
+        return work
+    config = _TINY_LLAMA if work.is_llama else None
+    length = 96 if work.chats else 24
+    target_length = min(work.target_length, 8)
+    return work._replace(config=config, rows=2, length=length, target_length=target_length)
+
+
+def _check(report: Report, args: argparse.Namespace, scratch: str) -> None:
+    cases: dict[str, Case] = {}
+    for work in _PARITY_WORKS:
+        name = f"{work.script}: bf16 against plain fp32"
+        cases[name] = "measuring:parity", [scratch, _sized_for(args.device, work)]
+    report.run(cases)
+
+    extras = {"bf16": "--precision bf16"} if args.device == "cpu" else smoke.gpu_cases()
+    if args.works and extras.pop("compile", None):
+        report.add(
+            "smoke: compile", {"skipped": "it is slow, so it runs only with an empty --works"}
+        )
+    table = smoke.run_smoke(extras, args.ranks, limit=report.deadline - time.monotonic())
+    for check in table["t5"]:
+        failed = [script for script in table if not table[script][check]]
+        result: dict[str, Any] = {"passed": not failed, "notes": ", ".join(failed)}
+        if failed and time.monotonic() > report.deadline:
+            result["notes"] += "; time ran out"
+        report.add(f"smoke: {check}", result)
+
+
+def _race(report: Report, args: argparse.Namespace, scratch: str, name: str) -> None:
+    work = _sized_for(args.device, _WORKS[name])
+    label = f"{name}, {work.shape}"
+    if lacking := smoke.lacking_for(work.flags):
+        report.add(f"{label}: ours", {"skipped": f"it needs {lacking}"})
+        return
+    cases: dict[str, Case] = {}
+    for run, contender in _RUNS.items():
+        if run in PEERS and run not in args.peers:
+            continue
+        if run == "liger" and not work.is_llama:  # It has no kernels for the others.
+            continue
+        if "--quantize" in work.flags and run in ("liger", "trainer"):
+            continue
+        if reason := _cannot_run(run, args.device):
+            report.add(f"{label}: {run}", {"skipped": reason})
+            continue
+        cases[f"{label}: {run}"] = "measuring:speed", [scratch, work, *contender]
+        if run == "ours" and not args.no_checks and not work.chats:  # The plan is for full rows.
+            cases[f"{label}: memory plan"] = "measuring:planned_peak", [scratch, work]
+    report.run(cases)
+
+
+def _cannot_run(run: str, device: str) -> str | None:
+    if run == "liger" and (device == "cpu" or not find_spec("liger_kernel")):
+        return "it needs a GPU, and `pip install liger-kernel`"
+    if run == "trainer" and not find_spec("accelerate"):
+        return "it needs `pip install accelerate`"
+    return None
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = _parse_flags(argv)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    report = Report(args)
+    with tempfile.TemporaryDirectory() as scratch:
+        # An empty cache makes the time to the first step the same in every run.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{scratch}/compiled")
+        if not args.no_checks:
+            _check(report, args, scratch)
+        for name in args.works:
+            _race(report, args, scratch, name)
+    print(f"\n{report.write()}\nWritten to {args.output}")
+    return 0 if all(row.get("passed", True) for row in report.rows.values()) else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,1 +1,0 @@
-from ..data.corpus import prose, summaries

@@ -1,1 +1,0 @@
-from ..models.flops import peak_flops, training_flops

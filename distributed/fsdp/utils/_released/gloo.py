@@ -1,1 +1,0 @@
-from ..run.cpu import use_direct_exchange

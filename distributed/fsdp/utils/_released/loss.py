@@ -1,1 +1,0 @@
-from ..models.head import summed_cross_entropy

@@ -1,2 +1,0 @@
-from ..run.plan import Plan, make_plan
-from .run.plan import describe

@@ -1,1 +1,0 @@
-from .advice import describe_memory

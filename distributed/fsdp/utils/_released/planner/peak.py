@@ -1,1 +1,0 @@
-from ...run.plan import unit_weights

@@ -1,1 +1,0 @@
-from ...run.metrics import LossFunction, Metrics, evaluate

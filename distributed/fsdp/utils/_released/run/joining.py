@@ -1,1 +1,0 @@
-from ...run.launching import join

@@ -1,3 +1,0 @@
-from ...run.plan import describe_sharding
-
-describe = describe_sharding

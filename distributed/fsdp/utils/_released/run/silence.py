@@ -1,1 +1,0 @@
-from ...run.stopping import DEFAULT_TIMEOUT, Watch, bound_collectives, set_timeout

@@ -1,0 +1,115 @@
+"""Faster dropout, projection and collectives for CPU ranks. No GPU runs any of this."""
+
+from collections.abc import Sequence
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+_LEVELS = 2**16  # Of one random draw.
+
+
+def tune_for_cpu(model: nn.Module, device: torch.device) -> None:
+    """Call this after sharding."""
+    if device.type != "cpu":
+        return
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.forward = MethodType(_dropout_layer, module)  # type: ignore[method-assign]
+        # gloo's collectives copy through buffers, and its reduce-scatter is a whole all-reduce.
+        if isinstance(module, FSDPModule):
+            module.set_custom_all_gather(_AllGather())  # type: ignore[arg-type]
+            module.set_custom_reduce_scatter(_ReduceScatter())  # type: ignore[arg-type]
+
+
+def sliced_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, on slices of the vocabulary that fit the cache."""
+    logits = hidden.new_empty(len(hidden), len(weight))
+    for rows, columns in zip(weight.split(2048), logits.split(2048, dim=1), strict=True):
+        torch.mm(hidden, rows.T, out=columns)
+    return logits if bias is None else logits.add_(bias)
+
+
+def _dropout_layer(layer: nn.Dropout, values: Tensor) -> Tensor:
+    return dropout(values, layer.p if layer.training else 0.0)
+
+
+def dropout(values: Tensor, rate: float) -> Tensor:
+    """PyTorch's CPU dropout draws for each value; here one 64-bit draw serves four."""
+    dropped = round(rate * _LEVELS)
+    if not 0 < dropped < _LEVELS or torch.compiler.is_compiling():
+        return F.dropout(values, rate)
+    bits = values.new_empty((values.numel() + 3) // 4, dtype=torch.int64)
+    bits.random_(-(2**63), None)
+    draws = bits.view(torch.int16)[: values.numel()].view(values.shape)
+    keep = torch.ge(draws, dropped - _LEVELS // 2, out=values.new_empty(values.shape))
+    return values * keep.mul_(_LEVELS / (_LEVELS - dropped))
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    **options: Any,
+) -> Tensor:
+    """As `scaled_dot_product_attention`, whose dropout on a CPU is unfused and slow."""
+    if not dropout_p or options["enable_gqa"]:
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, **options)
+    scores = (query * (options["scale"] or query.shape[-1] ** -0.5)) @ key.mT
+    if options["is_causal"]:
+        attn_mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, lowest(scores.dtype))
+    if attn_mask is not None:
+        scores += attn_mask
+    return dropout(scores.softmax(-1), dropout_p) @ value
+
+
+def lowest(dtype: torch.dtype) -> float:
+    """Two of these add up to no infinity, which would make NaN of a row that is all padding."""
+    return torch.finfo(dtype).min / 2
+
+
+def _exchange(send: Tensor, receive: Tensor, distance: int, group: dist.ProcessGroup) -> None:
+    """Send to the rank `distance` ahead, and receive from the one as far behind."""
+    behind = (group.rank() - distance) % group.size()
+    ahead = (group.rank() + distance) % group.size()
+    receiving = dist.irecv(receive, group=group, group_src=behind)
+    sending = dist.isend(send, group=group, group_dst=ahead)
+    assert receiving and sending
+    receiving.wait()
+    sending.wait()
+
+
+class _Collective:
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+
+class _AllGather(_Collective):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
+        parts = output_tensor.chunk(group.size())
+        parts[group.rank()].copy_(input_tensor)
+        for distance in range(1, group.size()):
+            _exchange(input_tensor, parts[group.rank() - distance], distance, group)
+
+
+class _ReduceScatter(_Collective):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, **_: Any
+    ) -> None:
+        if op not in (dist.ReduceOp.AVG, dist.ReduceOp.SUM):
+            raise ValueError(f"the direct exchange only sums and averages, not {op}")
+        parts = input_tensor.chunk(group.size())
+        total = parts[group.rank()]
+        for distance in range(1, group.size()):
+            theirs = parts[(group.rank() + distance) % group.size()]
+            _exchange(theirs, output_tensor, distance, group)
+            total += output_tensor
+        torch.div(total, group.size() if op == dist.ReduceOp.AVG else 1, out=output_tensor)

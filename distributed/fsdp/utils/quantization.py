@@ -1,0 +1,145 @@
+"""Hold frozen linear weights in 4 bits (NF4), as plain parameters that FSDP2 shards.
+
+bitsandbytes does the arithmetic. Its own layer would keep its scales whole on every rank.
+"""
+
+import importlib
+import logging
+import math
+import sys
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .errors import UserError
+from .initialization import DeferredWeight, defer, values_of
+
+_BLOCK = 64  # Values that share one scale.
+_AT_ONCE = 2**22  # Values that are quantized together.
+
+
+class NF4Linear(nn.Module):
+    """Both parameters are bytes, which mixed precision does not cast."""
+
+    weight = None  # Some models look whether there is one, to learn its type.
+
+    def __init__(self, in_features: int, out_features: int, bias: nn.Parameter | None):
+        super().__init__()
+        self.in_features = in_features
+        self.out_features = out_features
+        blocks = math.ceil(in_features * out_features / _BLOCK)
+        self.codes = _bytes_on_meta(blocks, _BLOCK // 2)
+        self.scales = _bytes_on_meta(blocks, torch.float32.itemsize)
+        self.bias = bias
+
+    def forward(self, input: Tensor) -> Tensor:
+        shape = self.out_features, self.in_features
+        output = _Product.apply(input, self.codes, self.scales, shape)
+        return output if self.bias is None else output + self.bias
+
+
+def _bytes_on_meta(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=torch.uint8, device="meta"), requires_grad=False)
+
+
+class _Product(torch.autograd.Function):
+    """The backward pass dequantizes again, so that no whole weight is kept for it."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, codes: Tensor, scales: Tensor, shape: Any) -> Tensor:
+        ctx.save_for_backward(codes, scales)
+        ctx.shape = shape
+        return F.linear(input, _dequantized(codes, scales, shape, input.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        codes, scales = ctx.saved_tensors
+        return gradient @ _dequantized(codes, scales, ctx.shape, gradient.dtype), None, None, None
+
+
+def _dequantized(
+    codes: Tensor, scales: Tensor, shape: tuple[int, int], dtype: torch.dtype
+) -> Tensor:
+    if codes.is_meta:  # For a plan, which needs no bitsandbytes.
+        return codes.new_empty(shape, dtype=dtype)
+    arithmetic = import_bitsandbytes().functional
+    blocks = torch.Size([len(codes), _BLOCK])
+    absmax = scales.view(torch.float32).flatten()
+    state = arithmetic.QuantState(absmax, blocks, blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
+    values = arithmetic.dequantize_4bit(codes.view(-1, 1), state)
+    return values.flatten()[: math.prod(shape)].view(shape)
+
+
+def quantize(model: nn.Module, names: Iterable[str], device: torch.device) -> None:
+    """Replace the linear layers `names`, which are frozen. Call this before sharding.
+
+    Each is quantized on `device` only when `initialization.materializer` reaches its unit.
+    """
+    if torch.__version__ < "2.13":
+        raise UserError("before torch 2.13, FSDP2 cannot shard bytes. Update it, to quantize.")
+    for name in names:
+        layer: Any = model.get_submodule(name)
+        if layer.weight.requires_grad:
+            raise UserError(f"{name} is trained, so it cannot be quantized. Freeze it.")
+        transposed = not isinstance(layer, nn.Linear)  # As transformers' Conv1D is.
+        out_features, in_features = (layer.weight.T if transposed else layer.weight).shape
+        replacement = NF4Linear(in_features, out_features, layer.bias)
+        if isinstance(layer.weight, DeferredWeight) or not layer.weight.is_meta:
+            read = _reader(layer.weight, device, transposed=transposed)
+            defer(replacement.codes, read=partial(read, "codes"))
+            defer(replacement.scales, read=partial(read, "scales"))
+        model.set_submodule(name, replacement)
+
+
+def _reader(weight: Tensor, device: torch.device, *, transposed: bool) -> Callable[[str], Tensor]:
+    """Whichever part is read first quantizes the weight, and the other waits to be taken."""
+    parts: dict[str, Tensor] = {}
+
+    def read(part: str) -> Tensor:
+        if part not in parts:
+            values = values_of(weight).detach()
+            parts.update(_quantized(values.T if transposed else values, device))
+        return parts.pop(part)
+
+    return read
+
+
+def _quantized(weight: Tensor, device: torch.device) -> dict[str, Tensor]:
+    arithmetic = import_bitsandbytes().functional
+    codes = []
+    scales = []
+    for values in weight.flatten().split(_AT_ONCE):
+        values = F.pad(values.to(device), (0, -len(values) % _BLOCK))
+        packed, state = arithmetic.quantize_4bit(values, blocksize=_BLOCK, quant_type="nf4")
+        codes.append(packed.view(-1, _BLOCK // 2))
+        scales.append(state.absmax.float().view(-1, 1).view(torch.uint8))
+    return {"codes": torch.cat(codes), "scales": torch.cat(scales)}
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(module, NF4Linear) for module in model.modules())
+
+
+def count_values(model: nn.Module) -> int:
+    """The parameters that the model had before it was quantized."""
+    layers = [module for module in model.modules() if isinstance(module, NF4Linear)]
+    plain = sum(weight.numel() for weight in model.parameters() if weight.is_floating_point())
+    return plain + sum(layer.in_features * layer.out_features for layer in layers)
+
+
+@cache
+def import_bitsandbytes() -> Any:
+    """If it finds the package `kernels`, importing it fetches code from the hub, and runs it."""
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It would ask for that package.
+    usual = sys.modules.pop("kernels", None)
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if usual:
+            sys.modules["kernels"] = usual

@@ -1,0 +1,74 @@
+"""What only a card can show. `./run_examples.sh test --gpu` runs these, on one GPU or on many."""
+
+import pytest
+import torch
+
+from harness import losses, on_ranks, read_log
+from reference import check_parity
+from runs import at, exported
+from samples import tiny_model
+
+pytestmark = [pytest.mark.gpu, pytest.mark.deep]
+RANKS = min(2, torch.cuda.device_count())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--batch-size 2",
+        "--fsdp-version 1 --activation-checkpointing",
+        "--cpu-offload",
+        "--precision bf16",
+    ],
+)
+def test_a_run_equals_a_plain_process_on_the_cpu(lab, family, flags):
+    check_parity(lab, family, flags, RANKS, exact="bf16" not in flags)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize(
+    "flags", ["--precision auto", "--precision auto --compile", "--precision fp32"]
+)
+def test_flat_calls_equal_padded_ones(lab, flags, window):
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "initializer_range": 0.2}
+    folder = tiny_model(lab, "mistral", sliding_window=window, **sizes)
+    rows = lab.write([{"input_ids": list(row["text"].encode())} for row in lab.train_rows])
+    common = f"--model {folder} --train-data {rows} --val-data {rows} --max-length 64 --epochs 1"
+    flat = lab.train("gpt2", f"{common} {flags}", RANKS)
+    padded = lab.train("gpt2", f"{common} --precision fp32 --no-flat", RANKS)
+    assert "laid end to end" in flat.output
+    assert losses(flat.out) == pytest.approx(
+        losses(padded.out), abs=1e-4 if "fp32" in flags else 0.03
+    )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--async-save",
+        "--fsdp-version 1",
+        "--fsdp-version 1 --checkpoint-format full",
+        "--lora-rank 2",
+    ],
+)
+def test_a_checkpoint_of_a_gpu_resumes_there_and_on_a_cpu(lab, flags):
+    flags += " --max-steps 4 --save-every 2 --global-batch-size 6 --sample the --precision auto"
+    whole = lab.run("gpt2", flags, RANKS).out
+    resumed = lab.run("gpt2", f"{flags} --resume {at(whole, 2)}", RANKS).out
+    assert losses(resumed) == pytest.approx(losses(whole)[2:], abs=1e-2)
+    moved = lab.run("gpt2", f"{flags} --resume {at(whole, 4)} --device cpu --fsdp-version 2", 1).out
+    torch.testing.assert_close(exported(moved), exported(whole), rtol=0, atol=0)
+    assert read_log(whole)[0]["peak_memory_bytes"] < 2**30
+
+
+def _recomputed_dropout():
+    from utils.activation_checkpointing import checkpoint_activations
+
+    layer, values = torch.nn.Dropout(0.5), torch.ones(999, device="cuda", requires_grad=True)
+    checkpoint_activations(layer, torch.nn.Dropout)
+    (output := layer(input=values)).sum().backward()
+    return values.grad.equal(output)
+
+
+def test_recomputation_repeats_the_dropout_of_a_module_that_is_called_by_keyword():
+    assert on_ranks(1, _recomputed_dropout) == [True]
