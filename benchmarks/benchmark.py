@@ -16,6 +16,8 @@ import torch
 
 import data_scale
 import host_memory
+import launcher
+import order
 import planned_memory
 
 _WORK = {  # Rows of the data, and flags.
@@ -80,8 +82,8 @@ def _compare(args: argparse.Namespace) -> None:
         names = [name for name in ["ours", *args.against] if name != "tutorial" or family == "t5"]
         rounds = []
         for turn in range(args.rounds):  # Reversing the order cancels a drift in the machine.
-            order = reversed(names) if turn % 2 else names
-            rounds.append({name: _run(name, family, args) for name in order})
+            in_turn = reversed(names) if turn % 2 else names
+            rounds.append({name: _run(name, family, args) for name in in_turn})
         limit = _run("matmul", family, args)["rate"]
         for name in names:
             seconds = [results[name]["seconds"] for results in rounds]
@@ -155,27 +157,29 @@ def main() -> None:
         "compare": _compare,
         "options": _options,
         "scaling": _scaling,
+        "order": order.print_table,
         "plan": planned_memory.print_table,
         "host-memory": host_memory.print_table,
         "data": data_scale.print_table,
     }
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("table", choices=list(tables))
-    parser.add_argument("data", type=Path, nargs="*", help="JSONL; for data, a text before it")
+    parser.add_argument("data", type=Path, nargs="*", help="JSONL; data and order take two files")
     parser.add_argument(
         "--families", nargs="+", choices=list(_WORK), default=["t5", "bert", "gpt2"]
     )
     parser.add_argument("--against", nargs="+", choices=_BASELINES, default=["plain", "trainer"])
     parser.add_argument("--options", nargs="+", help="for options: only these, each in quotes")
-    parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
+    parser.add_argument("--ranks", type=int, default=launcher.default_ranks())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rows", type=int, help="how many of the data's first rows")
     parser.add_argument("--epochs", type=int, default=1, help="only the last is timed")
     parser.add_argument("--plot", type=Path, default=Path("memory.png"), help="for scaling")
+    parser.add_argument("--orders", nargs="+", choices=order.ORDERS, default=order.ORDERS)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[20, 100], help="for data")
     parser.add_argument("--examples", type=int, default=10_000_000, help="for data: of input_ids")
     args, flags = parser.parse_known_args()
-    needed = {"plan": 0, "host-memory": 0, "data": 2}.get(args.table, 1)
+    needed = {"plan": 0, "host-memory": 0, "data": 2, "order": 2}.get(args.table, 1)
     if len(args.data) != needed or not all(path.is_file() for path in args.data):
         parser.error(f"{args.table} needs {needed} data file(s)")
     args.flags = flags

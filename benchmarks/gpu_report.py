@@ -46,9 +46,10 @@ _TINY_LLAMA = _LLAMA | {
     "num_key_value_heads": 2,
 }
 _T5_BASE = {"d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}
+_QLORA = "--lora-rank 16 --quantize nf4 --activation-checkpointing"
 _WORKS = {
-    "lora-8b": Work("gpt2", _LLAMA_8B, rows=1, length=4096, flags="--lora-rank 16"),
-    "qlora-8b": Work("gpt2", _LLAMA_8B, rows=1, length=2048, flags="--lora-rank 16 --quantize nf4"),
+    "lora-8b": Work("gpt2", _LLAMA_8B, rows=1, length=4096, flags="--lora-rank 16", gib=70),
+    "qlora-8b": Work("gpt2", _LLAMA_8B, rows=1, length=2048, flags=_QLORA, gib=20),
     "llama-1b": Work("gpt2", _LLAMA, rows=4, length=2048),
     "chat-lora": Work("gpt2", _LLAMA, rows=4, length=2048, chats=True, flags="--lora-rank 16"),
     "gpt2-large": Work("gpt2", {"n_embd": 1280, "n_layer": 36, "n_head": 20}, rows=8, length=1024),
@@ -126,7 +127,13 @@ def _check(report: Report, args: argparse.Namespace, scratch: str) -> None:
 def _race(report: Report, args: argparse.Namespace, scratch: str, name: str) -> None:
     work = _sized_for(args.device, _WORKS[name])
     label = f"{name}, {work.shape}"
-    if lacking := smoke.lacking_for(work.flags):
+    lacking = smoke.lacking_for(work.flags)
+    if (
+        args.device == "cuda"
+        and torch.cuda.get_device_properties(0).total_memory < work.gib * 2**30
+    ):
+        lacking = f"a card of {work.gib} GiB"
+    if lacking:
         report.add(f"{label}: ours", {"skipped": f"it needs {lacking}"})
         return
     cases: dict[str, Case] = {}

@@ -31,6 +31,7 @@ class Work(NamedTuple):
     dropout: float = 0.1
     chats: bool = False  # Of uneven length, in place of text that fills every row.
     flags: str = ""
+    gib: int = 0  # That a card must have for it.
 
     @property
     def shape(self) -> str:

@@ -282,8 +282,8 @@ def _flat_s_difference(main: Any, folder: Path, flags: str) -> str | None:
             data.write_text("\n".join(map(json.dumps, rows)))
             (folder / "config.json").write_text(json.dumps(settings))
         gather(None)
-        more = f"--train-data {data} --val-data {data} --output-dir {folder / name}"
-        batch, gradients = _first_step(main, f"{flags} {more}")
+        on_ids = flags.replace("data.jsonl", data.name)
+        batch, gradients = _first_step(main, f"{on_ids} --output-dir {folder / name}")
         if batch.position_ids is None:
             return "its batches are not flat"
         reason = None

@@ -31,4 +31,4 @@ jobs:
       - uses: actions/checkout@v4
       - run: python3 -m venv .venv && .venv/bin/pip install -r requirements-test.txt -c constraints.txt
       - run: ./run_examples.sh smoke --require-gpu
-      - run: ./run_examples.sh test -q --slow
+      - run: ./run_examples.sh test -q --gpu

@@ -95,7 +95,12 @@ def train_step(state: TrainState, batches: list[Batch], args: run.Flags) -> dict
 def main(argv: Sequence[str] | None = None) -> None:
     # 1. Read the flags, and find the checkpoint to go on from, if any.
     command = run.parse_command(
-        run.Flags, argv, description=__doc__, model="google-bert/bert-base-uncased", lr=5e-5
+        run.Flags,
+        argv,
+        description=__doc__,
+        model="google-bert/bert-base-uncased",
+        lr=5e-5,
+        lora_lr=5e-4,
     )
     args = run.settle_flags_on_all_ranks(command)
     run.use_device(args.device)

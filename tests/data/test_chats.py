@@ -447,6 +447,11 @@ def test_any_columns_make_a_chat_whose_last_is_the_answer(marked):
     assert found == marked([chat("q\n\nc", "x")], tokenizer_with(PLAIN))
 
 
+def test_a_column_that_the_chat_already_holds_is_no_loss(tmp_path):
+    rows = [chat(f"Given c{n}: q", "x", context=f"c{n}") for n in range(3)]
+    assert load(jsonl(tmp_path, "a.jsonl", rows), tokenizer_with(PLAIN)).reports[0].spoiled == 0
+
+
 def test_an_unused_column_of_many_files_is_named_once(tmp_path):
     for number in range(30):
         jsonl(tmp_path, f"{number}.jsonl", [chat(f"q{number}", "x", id=number)])

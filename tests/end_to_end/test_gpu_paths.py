@@ -1,6 +1,7 @@
 """What can be proven of GPUs and clusters without either."""
 
 import gc
+import json
 import os
 import resource
 import time
@@ -20,7 +21,9 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.fsdp import FullyShardedDataParallel
 
+import launcher
 import stand_in
+import works
 from harness import attempt_on_ranks, before, before_each_step, cleanup, on_ranks, patch, read_log
 from reference import AUTO, check_parity
 from utils import gradients
@@ -353,3 +356,16 @@ def test_a_bin_file_of_either_format_trains(lab, old):
     }
     torch.save(weights, folder / "pytorch_model.bin", _use_new_zipfile_serialization=not old)
     check_parity(lab, "gpt2", "", 2, model=f"--model {folder}")
+
+
+def test_the_report_s_t5_has_the_padding_that_its_plan_counts(lab, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    works.write_data(works.Work("t5", None, rows=1, length=64), tmp_path, examples=1)
+    text = json.loads((tmp_path / "data.jsonl").read_text())["text"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(lab.folder / "t5")
+    assert 64 - 16 < len(tokenizer(f"summarize: {text}").input_ids) < 64
+
+
+def test_cards_under_an_old_driver_do_not_count(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    assert (launching.count_gpus(), launcher.default_ranks()) == (0, 2)

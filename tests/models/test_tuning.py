@@ -3,7 +3,6 @@
 import os
 from functools import cache
 
-from utils.run.flags import LORA_RATE
 from utils.run.summaries import rouge
 
 import peft
@@ -362,7 +361,7 @@ def test_a_model_that_tags_languages_asks_for_one(lab):
 def test_lora_has_a_rate_of_its_own(lab):
     for flags, rate in [
         ("", 5e-5),
-        ("--lora-rank 2", LORA_RATE),
+        ("--lora-rank 2", 5e-4),
         ("--lora-rank 2 --lr 5e-5", 5e-5),
     ]:
         words = f"--model {lab.folder}/gpt2 --train-data {lab.train_data} --max-length 32 {flags}"

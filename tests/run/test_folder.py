@@ -172,7 +172,8 @@ def test_a_model_folder_that_is_not_the_run_s_is_refused(lab):
     assert _contents(out / "model") == was
 
 
-def test_nothing_that_others_wrote_is_lost(lab):
+@pytest.mark.parametrize("resuming", ["", "--resume"])
+def test_nothing_that_others_wrote_is_lost(lab, resuming):
     out, flags = lab.new_path(), "--save-every 1 --keep-last 1 --rouge-examples 1 --profile"
 
     def plant(*names):
@@ -181,8 +182,10 @@ def test_nothing_that_others_wrote_is_lost(lab):
             (out / name).write_text(f"my {name}")
         return {f"my {name}".encode() for name in names}
 
-    mine = plant("metrics.jsonl", "run.json", "predictions.jsonl", "trace.json", ".partial/a")
-    lab.run("t5", f"{flags} --max-steps 4", out=out)
+    mine = plant("metrics.jsonl", "predictions.jsonl", "trace.json", ".partial/a")
+    if not resuming:
+        mine |= plant("run.json")
+    lab.run("t5", f"{flags} --max-steps 4 {resuming}", out=out)
     mine |= plant("model/README.md", "model/config.json", "checkpoints/step-00000004/notes.txt")
     aside = len(list((out / "set-aside").iterdir()))
     lab.run("t5", "--resume --max-steps 5", out=out)

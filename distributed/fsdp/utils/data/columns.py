@@ -283,7 +283,7 @@ class _Reader:
             raise UserError(f"{place}: {error}") from None
         unused = row.keys() - {*chats.columns_read(form, chat), *_SPLIT_COLUMNS}
         for name in sorted(unused):
-            if name in _CONTEXT_COLUMNS and form in chats.FORMS and not _is_empty(row[name]):
+            if name in _CONTEXT_COLUMNS and form in chats.FORMS and _is_news(row[name], chat):
                 fix = "Put it into the question, as with --text-column A+B+C."
                 self._report.spoil([f"have a column {name!r} that is not used. {fix}"], place)
                 break
@@ -325,6 +325,13 @@ class _Reader:
 
 def _is_empty(cell: Any) -> bool:
     return not cell.strip() if isinstance(cell, str) else cell is None or cell in ([], {})
+
+
+def _is_news(cell: Any, chat: chats.Chat) -> bool:
+    """Many data sets keep, beside a chat, the columns that it was made from."""
+    if _is_empty(cell):
+        return False
+    return not any(str(cell).strip() in message["content"] for message in chat.messages)
 
 
 def _require_plain_names(row: Row, columns: Iterable[str], place: object) -> None:

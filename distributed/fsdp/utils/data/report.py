@@ -8,7 +8,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..errors import UserError
 from ..ranks import is_first
 
 _MOST_LOST = 0.01  # Of the rows, or of the targets.
@@ -66,11 +65,7 @@ class Report:
         lines.append(f"took {self.taken:,} of {self.rows:,} row(s).")
         return lines + _describe(self.losses | self.events)[:_MOST_LINES]
 
-    def require_little_lost(self, name: str) -> None:
-        for cause in self._serious_losses():
-            raise UserError(f"{name}: {cause} Or accept that, with --allow-lossy-data.")
-
-    def _serious_losses(self) -> Iterable[str]:
+    def serious_losses(self) -> Iterable[str]:
         wanted = self.rows - self.unwanted
         if self.spoiled > _MOST_LOST * wanted:
             causes = " ".join(_describe(self.losses)[:3])

@@ -27,6 +27,7 @@ from .sources import Files, Sources, choose_files, describe_source
 from .survey import Survey
 from .templates import model_stop_ids
 
+_NAME = "fsdp_examples"  # Of our folder in the cache.
 _HELD_OUT_SHARE = 20  # One row in so many,
 _MOST_HELD_OUT = 500  # up to so many rows,
 _MOST_HELD_OUT_BYTES = 4 * 10**6  # or so many bytes.
@@ -71,8 +72,10 @@ def load_splits(
     if not (sources.validation and sources.validation_only):
         train, report, _ = _load(recipe, "train", validation_files)
         reports.insert(0, report)
-        if not (sources.allow_lossy or sources.validation_only):
-            report.require_little_lost(name)
+        for cause in report.serious_losses():
+            if not (sources.allow_lossy or sources.validation_only):
+                raise UserError(f"{name}: {cause} Or accept that, with --allow-lossy-data.")
+            say(as_line(f"warning: {name}: {cause}"))
         if not sources.validation:
             train, validation = _take_held_out(train, report)
             about = {"name": f"held out of {name}", "digest": f"held out of {report.digest}"}
@@ -115,11 +118,8 @@ def _load(
     cache_files, report = everyone[first_on_this_node]
     for line in report.lines():
         say(as_line(f"  {line}"))
-    return (
-        datasets.concatenate_datasets(list(map(Dataset.from_file, cache_files))),
-        report,
-        files.paths,
-    )
+    whole = datasets.concatenate_datasets(list(map(Dataset.from_file, cache_files)))
+    return whole, report, files.paths
 
 
 def _take_held_out(whole: Dataset, report: Report) -> tuple[Dataset, Dataset]:
@@ -187,7 +187,9 @@ class _Recipe:
         name = describe_source(*self.sources.of(role))
         survey = Survey(self.tokenizer, report)
         with (
-            tempfile.TemporaryDirectory(dir=datasets.config.HF_DATASETS_CACHE) as scratch,
+            tempfile.TemporaryDirectory(
+                dir=Path(datasets.config.HF_DATASETS_CACHE, _NAME)
+            ) as scratch,
             progress(desc="Tokenizing", unit=" examples", delay=2) as bar,
         ):
             read = columns.read_tables(files, self.sources, role, report)
@@ -268,7 +270,7 @@ class _Builder(datasets.ArrowBasedBuilder):
     """`Dataset.from_generator` for whole tables, which is many times as fast."""
 
     def __init__(self, tables: Iterable[pa.Table], report: Report | None, **options: Any):
-        super().__init__(dataset_name="fsdp_examples", **options)
+        super().__init__(dataset_name=_NAME, **options)
         self._tables = tables
         self._report = report
 

@@ -23,7 +23,7 @@ from ..mixed_precision import DTYPES, choose_precision
 from ..models.architectures import default_prefix, input_length
 from ..models.hub import is_checkpoint, read_adapter_settings, read_config
 from ..ranks import gather, local_ranks, say
-from .flags import LORA_RATE, CausalFlags, Flags, Origin, SummaryFlags
+from .flags import CausalFlags, Flags, Origin, SummaryFlags
 from .launching import choose_device, count_gpus
 from .resuming import Record, model_to_resume_with, read_record, run_folder
 
@@ -33,14 +33,7 @@ _Values = dict[str, Any]
 _THIS_TIME_ONLY = {
     "output_dir", "resume", "eval_only", "dry_run", "gpu_memory", "profile", "show_examples"
 }  # fmt: skip
-_SETTLED_ONCE = (
-    "lr",
-    "max_length",
-    "max_target_length",
-    "prefix",
-    "global_batch_size",
-    "template_date",
-)
+_SETTLED_ONCE = "max_length", "max_target_length", "prefix", "global_batch_size", "template_date"
 _FOLLOW_THE_HARDWARE = "device", "precision", "shard_size", "test_batch_size"
 # What a release up to 1.2 did, where it had no flag.
 _EARLIER_DEFAULTS = {"allow_lossy_data": True, "export_dtype": "fp32", "language": "own"}
@@ -61,6 +54,7 @@ class Command(Generic[_Flags]):
     parser: argparse.ArgumentParser
     words: list[str]
     given: _Values
+    lora_lr: float | None
 
     @property
     def defaults(self) -> _Values:
@@ -76,9 +70,17 @@ class Command(Generic[_Flags]):
 
 
 def parse_command(
-    kind: type[_Flags], argv: Sequence[str] | None, description: str | None, **defaults: Any
+    kind: type[_Flags],
+    argv: Sequence[str] | None,
+    description: str | None,
+    *,
+    lora_lr: float | None = None,
+    **defaults: Any,
 ) -> Command[_Flags]:
-    """`kind` is a dataclass of flags, and `defaults` overrule its own."""
+    """`kind` is a dataclass of flags, and `defaults` overrule its own.
+
+    `lora_lr` is the default of --lr for a run with LoRA.
+    """
     parser = _Parser(description=description, allow_abbrev=False)
     section: Any = parser
     for declared in fields(kind):
@@ -90,7 +92,9 @@ def parse_command(
             section.add_argument(_spelling(declared), **options)
     parser.set_defaults(**defaults)
     words = list(sys.argv[1:] if argv is None else argv)
-    return Command(kind, parser, words=[sys.argv[0], *words], given=_given(parser, words))
+    return Command(
+        kind, parser, words=[sys.argv[0], *words], given=_given(parser, words), lora_lr=lora_lr
+    )
 
 
 def _spelling(declared: Field[Any]) -> str:
@@ -136,8 +140,8 @@ def settle_flags_on_all_ranks(command: Command[_Flags]) -> _Flags:
         given = _with_rank_of_adapter(model, given)
     if record.earlier_rules:
         defaults |= {name: value for name, value in _EARLIER_DEFAULTS.items() if name in defaults}
-    elif (inherited | given).get("lora_rank"):
-        defaults["lr"] = LORA_RATE
+    elif command.lora_lr and (inherited | given).get("lora_rank"):
+        defaults["lr"] = command.lora_lr
 
     asked = _without_conflicts(defaults, inherited, given)
     args = Namespace(**asked)

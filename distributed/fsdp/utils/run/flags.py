@@ -17,8 +17,6 @@ from ..data import Sources
 from ..mixed_precision import DTYPES, Precision
 from ..models.opening import Trained
 
-LORA_RATE = 5e-4  # docs/performance.md has the sweep that chose it.
-
 
 def flag(default: Any, help: str, **options: Any) -> Any:
     """A field that is a flag, with `add_argument`'s options. `section` starts a part of --help.
@@ -159,7 +157,7 @@ class Flags:
         type=_positive)
     max_steps: int | None = flag(None, "stop after this many optimizer steps", type=_count)
     seed: int = flag(1, "decides order, masks, dropout, fresh weights (1)", type=_count)
-    lr: float = flag(None, f"peak learning rate (%(default)s; with LoRA {LORA_RATE})", type=_amount)
+    lr: float = flag(None, "peak learning rate (%(default)s; LoRA has its own)", type=_amount)
     weight_decay: float = flag(0.01, "not on biases and norms (0.01)", type=_amount)
     warmup_steps: int = flag(0, "steps of linear warm-up (0)", type=_count)
     lr_schedule: str = flag("cosine", "(cosine)", choices=["cosine", "linear", "constant", "step"])

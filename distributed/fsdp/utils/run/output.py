@@ -140,7 +140,8 @@ class Output:
             if not is_first():
                 return
             folder.require_room(self._dir, save=save_bytes, export=export_bytes)
-            if not self._args.origin.continues:
+            has_begun_here = resumed or (self._dir / "run.json").exists()
+            if not (self._args.origin.continues and has_begun_here):
                 for name in ("run.json", "metrics.jsonl", "predictions.jsonl", "trace.json"):
                     folder.set_aside(self._dir / name, self._dir)
             # These are damaged, or of a future that this run replaces.
