@@ -271,7 +271,7 @@ def check(script: str, family: str, flags: str = "") -> list[str]:
 
 def _flat_s_difference(main: Any, folder: Path, flags: str) -> str | None:
     """Flat calls against the stock model on each row alone, with no window and a short one."""
-    rows = [{"input_ids": list(text.encode()[:28])} for text in _TEXTS * 3]
+    rows = [{"input_ids": list(f"{text}.".encode()[:28])} for text in _TEXTS * 3]
     data = folder / "ids.jsonl"
     config = json.loads((folder / "config.json").read_text())
     layers = ["sliding_attention", "full_attention"] * 2
