@@ -25,7 +25,8 @@ ORDERS = ["sorted", "random"]
 
 
 def _sorted_batches(*arguments: Any, **options: Any) -> Batches:
-    return Batches(*arguments, **options | {"by_length": True})
+    options["by_length"] = True
+    return Batches(*arguments, **options)
 
 
 def _answers(model: Any, batch: Batch) -> list[dict[str, float]]:
