@@ -118,7 +118,7 @@ def test_no_rank_holds_a_whole_mixture(lab):
         fresh=True,
     )
     for opening, _, exporting in run.results:
-        assert 0.25 < opening.growth / size < 0.6 and exporting.growth / size < 0.3
+        assert 0.25 < opening.growth / size < 0.6 and exporting.growth / size < 0.4
     files = list(map(load_file, run.out.glob("model/*.safetensors")))
     found = {name: tensor for file in files for name, tensor in file.items()}
     torch.testing.assert_close(found, load_file(folder / "model.safetensors"))

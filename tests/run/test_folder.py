@@ -1,6 +1,7 @@
 """A run's folder loses nothing, has one writer, and remembers how it was made."""
 
 import errno
+import fcntl
 import json
 import os
 import shlex
@@ -9,6 +10,7 @@ import signal
 import sys
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import utils.run
 from utils.run import checkpoints
@@ -219,7 +221,9 @@ def _no_locks(number, _):
     def flock(*_):
         raise OSError(number, os.strerror(number))
 
-    patch.setattr("fcntl.flock", flock)
+    # Only the output folder lacks locks. The cache of tokens is on another file system.
+    without_locks = SimpleNamespace(**vars(fcntl) | {"flock": flock})
+    patch.setattr("utils.run.folder.fcntl", without_locks)
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
@@ -305,7 +309,7 @@ def test_a_weight_that_gets_no_gradient_resumes(lab, flags):
 
 def _loss_by_step(offset, script):
     evaluate = utils.run.evaluate
-    scripted = {1: 5.0, 2: 4.0, 3: 6.0, 4: 7.0, 5: 6.5, 6: 8.0}
+    scripted = {1: 5.0, 2: 4.0, 3: 7.5, 4: 7.0, 5: 6.5, 6: 8.0}
     patch.setattr(
         utils.run, "evaluate", lambda s, *x: evaluate(s, *x) | {"loss": scripted[s.step] + offset}
     )

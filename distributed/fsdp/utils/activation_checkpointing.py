@@ -46,10 +46,14 @@ def _recompute(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     named = {name: value for name, value in kwargs.items() if isinstance(value, torch.Tensor)}
     if any(isinstance(value, torch.Tensor) for value in args):
         named = {}  # Passed on as they are, they stay shared between the blocks under offload.
+    # `call` lives until the backward pass, so it must hold no input, or none could be offloaded.
+    count = len(args)
+    names = list(named)
+    others = {name: value for name, value in kwargs.items() if name not in named}
 
     def call(*inputs: Any) -> Any:
-        tensors = dict(zip(named, inputs[len(args) :], strict=True))
-        return forward(*inputs[: len(args)], **kwargs | tensors)
+        tensors = dict(zip(names, inputs[count:], strict=True))
+        return forward(*inputs[:count], **others, **tensors)
 
     return checkpoint(call, *args, *named.values(), use_reentrant=False)
 

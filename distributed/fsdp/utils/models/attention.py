@@ -46,7 +46,8 @@ def attend(
         crosses_stacks = module.is_decoder and not module.is_causal  # Then it is all zeros.
         mask = mask if crosses_stacks else _add_bias(mask, position_bias)
         causal = False
-    causal = causal and mask is None and bool(query.shape[2] > 1)
+    # The length comes first: compiled, it is a symbol, and SDPA takes only a real bool.
+    causal = query.shape[2] > 1 and causal and mask is None
     output = _sdpa(query, key, value, mask, dropout, scaling, causal=causal)
     return output.transpose(1, 2).contiguous(), None
 

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LRScheduler
@@ -154,21 +155,26 @@ class Output:
         """The bytes that the next checkpoint and the export will take."""
         args = self._args
         trains = self._state.step < self._last_step
-        save = export = 0
-        for weight in self._state.model.parameters():
+        model = self._state.model
+        save = values = trained = 0
+        for weight in model.parameters():
             shard = weight.to_local() if isinstance(weight, DTensor) else weight
             if weight.requires_grad:
                 save += shard.nbytes * (3 if trains else 1)  # With AdamW's two moments.
             elif not self._state.trained_only:
                 save += shard.nbytes
-            if weight.requires_grad or args.merge:
-                export += shard.numel()
+            values += shard.numel()
+            trained += shard.numel() if weight.requires_grad else 0
         replicas = args.ranks // args.shard_size
         save = sum(gather(save)) // replicas if trains or not self._is_saved() else 0
-        export = sum(gather(export)) // replicas
-        if args.merge and is_quantized(self._state.model):
-            export = count_values(self._state.model)
-        return save, export * (args.export_dtype or side_files.dtype_of(self._files)).itemsize
+        values = count_values(model) if is_quantized(model) else sum(gather(values)) // replicas
+        export = 0
+        if args.merge:
+            export += values * (args.export_dtype or side_files.dtype_of(self._files)).itemsize
+        if self._state.trained_only:
+            adapter_type = args.export_dtype or torch.float32
+            export += sum(gather(trained)) // replicas * adapter_type.itemsize
+        return save, export
 
     def _leave(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, Stopped):
