@@ -1,5 +1,6 @@
 """Start the ranks, whatever launched them, and end them together: on an error, or a signal."""
 
+import gc
 import logging
 import os
 import re
@@ -59,12 +60,15 @@ def launch(main: Callable[[], object]) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     store = join()
     quiet_libraries()
-    group = host_group()
+    host_group()  # Made now, while all ranks are at the same point.
     status = exit_status(main, store)
     # torchrun kills all ranks once one fails, so none may leave before the message is out.
     with suppress(RuntimeError):
-        dist.barrier(group, async_op=True).wait(timedelta(minutes=1))
+        dist.barrier(host_group(), async_op=True).wait(timedelta(minutes=1))
         dist.destroy_process_group()
+        # gloo's threads end only with their group. One that outlives Python can abort the process.
+        host_group.cache_clear()
+        gc.collect()
     sys.exit(status)
 
 
