@@ -19,9 +19,10 @@ def describe_host(own: _Units, args: Flags, offloaded: list[int]) -> str:
     dtype = args.export_dtype or root.config.dtype or torch.float32
     checkpoint = _checkpoint_bytes(own, replace(args, shard_size=1))
     trained = sum(weight.numel() for weight in root.parameters() if weight.requires_grad)
-    export = count_values(root) * dtype.itemsize if args.merge else 0
-    if args.lora_rank:
-        export += trained * (args.export_dtype or torch.float32).itemsize
+    adapter = trained if args.lora_rank else 0
+    export = adapter * (args.export_dtype or torch.float32).itemsize
+    if args.merge:
+        export += (count_values(root) - adapter) * dtype.itemsize
 
     memory = f"{in_gib(_host_bytes(own, args) + sum(map(_pinned, offloaded)))} a rank"
     on_rank_0 = min(export, args.export_shard_size)  # One file of the export.

@@ -168,12 +168,11 @@ class Output:
         replicas = args.ranks // args.shard_size
         save = sum(gather(save)) // replicas if trains or not self._is_saved() else 0
         values = count_values(model) if is_quantized(model) else sum(gather(values)) // replicas
-        export = 0
+        adapter = sum(gather(trained)) // replicas if self._state.trained_only else 0
+        export = adapter * (args.export_dtype or torch.float32).itemsize
         if args.merge:
-            export += values * (args.export_dtype or side_files.dtype_of(self._files)).itemsize
-        if self._state.trained_only:
-            adapter_type = args.export_dtype or torch.float32
-            export += sum(gather(trained)) // replicas * adapter_type.itemsize
+            dtype = args.export_dtype or side_files.dtype_of(self._files)
+            export += (values - adapter) * dtype.itemsize
         return save, export
 
     def _leave(self, _: object, error: BaseException | None, __: object) -> None:
