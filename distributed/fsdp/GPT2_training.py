@@ -123,7 +123,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         model, blocks, wrap=args.wrap, min_params=args.min_params, max_depth=args.max_wrap_depth
     )
     say(run.describe_sharding(model, units, args))
-    if args.dry_run and not (args.train_data and args.max_whole_length):
+    data_decides_length = args.train_data and args.max_whole_length  # Then a plan waits for it.
+    if args.dry_run and not data_decides_length:
         say(Planner(model, args, units).describe_peak())
         return
 
