@@ -8,7 +8,7 @@ from torch import nn
 
 from ..quantization import count_values
 from ..run.flags import Flags
-from ..run.sharding import shard_bytes, shard_elements
+from ..run.sharding import export_bytes, shard_bytes, shard_elements
 
 _Units = dict[nn.Module, list[nn.Parameter]]
 
@@ -16,13 +16,11 @@ _Units = dict[nn.Module, list[nn.Parameter]]
 def describe_host(own: _Units, args: Flags, offloaded: list[int]) -> str:
     """`offloaded` has the bytes of each activation that goes to the host."""
     root: Any = list(own)[-1]
-    dtype = args.export_dtype or root.config.dtype or torch.float32
+    dtype = root.config.dtype or torch.float32
     checkpoint = _checkpoint_bytes(own, replace(args, shard_size=1))
     trained = sum(weight.numel() for weight in root.parameters() if weight.requires_grad)
     adapter = trained if args.lora_rank else 0
-    export = adapter * (args.export_dtype or torch.float32).itemsize
-    if args.merge:
-        export += (count_values(root) - adapter) * dtype.itemsize
+    export = export_bytes(args, values=count_values(root), adapter=adapter, source_dtype=dtype)
 
     memory = f"{in_gib(_host_bytes(own, args) + sum(map(_pinned, offloaded)))} a rank"
     on_rank_0 = min(export, args.export_shard_size)  # One file of the export.

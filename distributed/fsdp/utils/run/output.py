@@ -14,7 +14,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LRScheduler
@@ -37,6 +36,7 @@ from .launching import Stopped, noting_signals, set_timeout
 from .log import Log, write_record
 from .metrics import Metrics, gather_step, starved, utilization
 from .resuming import require_unused
+from .sharding import export_bytes
 
 _TRAINING_FOR_EACH_SAVE = 19  # So that saves by the clock take a twentieth of the time at most.
 
@@ -136,11 +136,11 @@ class Output:
         with together(self._failure):
             if is_first():
                 self._files = side_files.of_run(self._state.model, tokenizer)
-        save_bytes, export_bytes = self._sizes()
+        save_size, export_size = self._sizes()
         with together(self._failure):
             if not is_first():
                 return
-            folder.require_room(self._dir, save=save_bytes, export=export_bytes)
+            folder.require_room(self._dir, save=save_size, export=export_size)
             has_begun_here = resumed or (self._dir / "run.json").exists()
             if not (self._args.origin.continues and has_begun_here):
                 for name in ("run.json", "metrics.jsonl", "predictions.jsonl", "trace.json"):
@@ -169,11 +169,8 @@ class Output:
         save = sum(gather(save)) // replicas if trains or not self._is_saved() else 0
         values = count_values(model) if is_quantized(model) else sum(gather(values)) // replicas
         adapter = sum(gather(trained)) // replicas if self._state.trained_only else 0
-        export = adapter * (args.export_dtype or torch.float32).itemsize
-        if args.merge:
-            dtype = args.export_dtype or side_files.dtype_of(self._files)
-            export += (values - adapter) * dtype.itemsize
-        return save, export
+        dtype = side_files.dtype_of(self._files)
+        return save, export_bytes(args, values=values, adapter=adapter, source_dtype=dtype)
 
     def _leave(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, Stopped):

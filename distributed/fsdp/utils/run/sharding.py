@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from .. import fsdp1
@@ -156,3 +157,11 @@ def shard_with_fsdp1(model: nn.Module, units: list[nn.Module], args: Flags) -> n
         mp_policy=args.precision.policy(),
         offload_policy=args.offload,
     )
+
+
+def export_bytes(args: Flags, *, values: int, adapter: int, source_dtype: torch.dtype) -> int:
+    """Of `adapter/` and `model/` together. `values` counts the `adapter`'s values too."""
+    size = adapter * (args.export_dtype or torch.float32).itemsize
+    if args.merge:
+        size += (values - adapter) * (args.export_dtype or source_dtype).itemsize
+    return size
