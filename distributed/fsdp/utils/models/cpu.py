@@ -76,15 +76,26 @@ def lowest(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).min / 2
 
 
-def _exchange(send: Tensor, receive: Tensor, distance: int, group: dist.ProcessGroup) -> None:
-    """Send to the rank `distance` ahead, and receive from the one as far behind."""
-    behind = (group.rank() - distance) % group.size()
-    ahead = (group.rank() + distance) % group.size()
-    receiving = dist.irecv(receive, group=group, group_src=behind)
-    sending = dist.isend(send, group=group, group_dst=ahead)
-    assert receiving and sending
-    receiving.wait()
-    sending.wait()
+class _Exchange(dist.Work):
+    """Messages under way. FSDP waits for a gather only when it needs the weights."""
+
+    def __init__(self, group: dist.ProcessGroup):
+        super().__init__()
+        self._group = group
+        self._messages: list[Any] = []
+
+    def start(self, send: Tensor, receive: Tensor, distance: int) -> None:
+        """Send to the rank `distance` ahead, and receive from the one as far behind."""
+        group = self._group
+        behind = (group.rank() - distance) % group.size()
+        ahead = (group.rank() + distance) % group.size()
+        self._messages.append(dist.irecv(receive, group=group, group_src=behind))
+        self._messages.append(dist.isend(send, group=group, group_dst=ahead))
+
+    def wait(self, timeout: Any = None) -> bool:
+        while self._messages:
+            self._messages.pop().wait()
+        return True
 
 
 class _Collective:
@@ -93,11 +104,13 @@ class _Collective:
 
 
 class _AllGather(_Collective):
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> Any:
         parts = output_tensor.chunk(group.size())
         parts[group.rank()].copy_(input_tensor)
+        exchange = _Exchange(group)
         for distance in range(1, group.size()):
-            _exchange(input_tensor, parts[group.rank() - distance], distance, group)
+            exchange.start(input_tensor, parts[group.rank() - distance], distance)
+        return exchange
 
 
 class _ReduceScatter(_Collective):
@@ -108,8 +121,10 @@ class _ReduceScatter(_Collective):
             raise ValueError(f"the direct exchange only sums and averages, not {op}")
         parts = input_tensor.chunk(group.size())
         total = parts[group.rank()]
+        exchange = _Exchange(group)
         for distance in range(1, group.size()):
             theirs = parts[(group.rank() + distance) % group.size()]
-            _exchange(theirs, output_tensor, distance, group)
+            exchange.start(theirs, output_tensor, distance)
+            exchange.wait()
             total += output_tensor
         torch.div(total, group.size() if op == dist.ReduceOp.AVG else 1, out=output_tensor)
