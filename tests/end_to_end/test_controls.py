@@ -118,20 +118,16 @@ def test_fsdp1_gets_its_settings(lab, flags, settings):
 
 
 def _plan_and_facts(script):
-    facts, make_plan, exchange, all_reduce = (
-        Counter(),
-        plan.make_plan,
-        cpu._exchange,
-        dist.all_reduce,
-    )
+    facts = Counter()
+    make_plan, start, all_reduce = plan.make_plan, cpu._Exchange.start, dist.all_reduce
 
     def planned(*arguments):
         facts["plan"] = make_plan(*arguments)
         return facts["plan"]
 
-    def counted_exchange(send, *rest):
+    def counted_start(exchange, send, *rest):
         facts["sent"] += send.nbytes
-        exchange(send, *rest)
+        start(exchange, send, *rest)
 
     def counted_all_reduce(tensor, *rest, group=None, **options):
         if group is not None and tensor.ndim:
@@ -146,7 +142,7 @@ def _plan_and_facts(script):
         facts["optimizer"] = sum(local(moment).nbytes for moment in moments)
 
     patch.setattr(plan, "make_plan", planned)
-    patch.setattr(cpu, "_exchange", counted_exchange)
+    patch.setattr(cpu._Exchange, "start", counted_start)
     patch.setattr(dist, "all_reduce", counted_all_reduce)
     before_each_step(lambda s: cleanup.enter_context(s.optimizer.register_step_post_hook(measure)))
     return facts
