@@ -270,8 +270,11 @@ def check(script: str, family: str, flags: str = "") -> list[str]:
 
 
 def _flat_s_difference(main: Any, folder: Path, flags: str) -> str | None:
-    """Flat calls against the stock model on each row alone, with no window and a short one."""
-    rows = [{"input_ids": list(f"{text}.".encode()[:28])} for text in _TEXTS * 3]
+    """Flat calls against the stock model on each row alone, with no window and a short one.
+
+    The rows begin alike, so that what is computed once for several of them is proven too.
+    """
+    rows = [{"input_ids": list(f"say: {text}.".encode()[:28])} for text in _TEXTS * 3]
     data = folder / "ids.jsonl"
     config = json.loads((folder / "config.json").read_text())
     layers = ["sliding_attention", "full_attention"] * 2
@@ -284,8 +287,8 @@ def _flat_s_difference(main: Any, folder: Path, flags: str) -> str | None:
         gather(None)
         on_ids = flags.replace("data.jsonl", data.name)
         batch, gradients = _first_step(main, f"{on_ids} --output-dir {folder / name}")
-        if batch.position_ids is None:
-            return "its batches are not flat"
+        if batch.sharing is None:
+            return "its batches are not flat, or share nothing"
         reason = None
         if dist.get_rank() == 0:
             alone = [collate([main.make_example(row, None)], [0], _CPU, 28) for row in rows]

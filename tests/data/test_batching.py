@@ -11,7 +11,7 @@ import BERT_training
 import GPT2_training
 from harness import before, losses, on_ranks, patch, read_log
 from samples import CPU
-from utils.data.batching import IGNORE, Batches, collate, deal_by_tokens
+from utils.data.batching import IGNORE, Batches, collate, collate_flat, deal_by_tokens
 
 
 def test_the_end_token_is_a_target_though_it_equals_the_padding():
@@ -72,8 +72,8 @@ def test_masks_and_order_are_those_of_the_first_release():
 
 
 def _uneven(lab, count=64):
-    lengths = np.random.default_rng(0).integers(3, 31, count)
-    return lab.write([{"input_ids": list(range(5, 5 + n))} for n in lengths.tolist()])
+    lengths = np.random.default_rng(0).integers(3, 31, count).tolist()
+    return lab.write([{"input_ids": list(range(at, at + n))} for at, n in enumerate(lengths, 5)])
 
 
 def _calls(script):
@@ -94,6 +94,26 @@ def test_uneven_rows_come_in_random_steps_and_in_full_flat_calls(lab):
     assert [len(calls) for calls in flat.results + padded.results] == [8, 8, 12, 12]
     for batch in flat.results[0]:
         assert batch.input_ids.shape == (1, batch.tokens) and batch.tokens <= 3 * 32
+
+
+def _flat(*texts):
+    examples = [GPT2_training.make_example({"input_ids": ids}, None) for ids in texts]
+    return collate_flat(examples, list(range(len(texts))), CPU)
+
+
+def test_what_examples_begin_with_alike_is_in_a_flat_call_once():
+    # The 9 comes twice at one position, but after other tokens.
+    batch = _flat([5, 6, 7, 9], [5, 6, 8, 9], [6, 7], [5, 6])
+    assert batch.input_ids.tolist() == [[5, 6, 7, 9, 8, 9, 6, 7]]
+    assert batch.position_ids.tolist() == [[0, 1, 2, 3, 2, 3, 0, 1]]
+    assert batch.positions.tolist() == [0, 1, 2, 0, 1, 4, 6, 0]
+    assert batch.targets.tolist() == [6, 7, 9, 6, 8, 9, 7, 6]
+    assert batch.tokens == 12
+
+
+def test_a_short_common_beginning_is_not_worth_sharing():
+    batch = _flat([1, *range(10, 40)], [1, *range(50, 80)])
+    assert batch.sharing is None and batch.input_ids.shape == (1, 62)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -44,8 +44,12 @@ def test_parity_holds_on_pytorch_s_own_collectives_as_a_gpu_has_them(lab, family
         (2, "--no-flat"),
     ],
 )
-def test_flat_calls_equal_a_plain_process_on_padded_rows(lab, ranks, flags):
-    rows = [{"input_ids": [*row["text"].encode()[:32], 7]} for row in lab.train_rows[:12]]
+@pytest.mark.parametrize("beginning", ["", "Be brief. "])
+def test_flat_calls_equal_a_plain_process_on_padded_rows(lab, ranks, flags, beginning):
+    texts = [
+        f"{beginning}{at}{row['text']}"[: 32 - at] for at, row in enumerate(lab.train_rows[:12])
+    ]
+    rows = [{"input_ids": [*text.encode()[:32], 7]} for text in texts]
     data = "--train-data {0} --val-data {0} --max-length 33".format(lab.write(rows))
     run = lab.train("gpt2", f"{RUN} {data} --max-grad-norm 0 {flags}", ranks, probe=watch)
     steps = [

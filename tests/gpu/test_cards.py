@@ -32,7 +32,9 @@ def test_a_run_equals_a_plain_process_on_the_cpu(lab, family, flags):
 def test_flat_calls_equal_padded_ones(lab, flags, window):
     sizes = {"hidden_size": 64, "num_attention_heads": 4, "initializer_range": 0.2}
     folder = tiny_model(lab, "mistral", sliding_window=window, **sizes)
-    rows = lab.write([{"input_ids": list(row["text"].encode())} for row in lab.train_rows])
+    # Half of them begin alike, so that some calls share tokens, and others do not.
+    texts = [f"{'Be brief. ' * (at % 2)}{row['text']}" for at, row in enumerate(lab.train_rows)]
+    rows = lab.write([{"input_ids": list(text.encode())} for text in texts])
     common = f"--model {folder} --train-data {rows} --val-data {rows} --max-length 64 --epochs 1"
     flat = lab.train("gpt2", f"{common} {flags}", RANKS)
     padded = lab.train("gpt2", f"{common} --precision fp32 --no-flat", RANKS)

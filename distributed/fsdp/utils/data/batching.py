@@ -17,10 +17,19 @@ from .tokens import IGNORE, Example
 
 _POOL = 50  # Batches sorted by length together. More would pad less, and shuffle less.
 _FEW_LENGTHS = 4
+_WORTH_SHARING = 0.05  # Of a call's tokens. Saving fewer would not pay for attention's copies.
 _CAUSAL_KEYS = "input_ids", "labels"
 _USUAL_KEYS = *_CAUSAL_KEYS, "decoder_input_ids"
 
 MakeExample = Callable[[dict[str, Any], np.random.Generator], Example]
+
+
+class Sharing(NamedTuple):
+    """Between a flat batch's examples, laid end to end, and its `input_ids`, which are fewer."""
+
+    spread: Tensor  # For each token of the examples, its place in `input_ids`.
+    kept: Tensor  # For each of `input_ids`, its first place in the examples.
+    positions: Tensor  # For each target, its place in the examples.
 
 
 @dataclass
@@ -42,6 +51,7 @@ class Batch:
     # The examples' other keys: numbers as a tensor, padded with 0, and all else as a list.
     fields: dict[str, Any] = field(default_factory=dict)
     position_ids: Tensor | None = None  # Only a flat batch has them.
+    sharing: Sharing | None = None  # If it holds only once what its examples begin with alike.
 
     @property
     def tokens(self) -> int:
@@ -84,15 +94,51 @@ def collate(
 
 
 def collate_flat(examples: list[Example], rows: list[int], device: torch.device) -> Batch:
-    """One row, without padding."""
+    """One row, without padding. What examples begin with alike is in it only once."""
     lengths = [len(example["input_ids"]) for example in examples]
-    joined = {key: np.hstack([example[key] for example in examples]) for key in _CAUSAL_KEYS}
-    batch = collate([joined], rows, device, limit=0)
-    batch.lengths = [(length, 0) for length in lengths]
+    input_ids, labels = (np.hstack([example[key] for example in examples]) for key in _CAUSAL_KEYS)
+    position_ids = np.hstack([np.arange(length) for length in lengths])
+    positions = np.flatnonzero(labels != IGNORE)
+    targets = labels[positions]
+
+    def send(values: np.ndarray) -> Tensor:
+        return _send(torch.tensor(values, dtype=torch.int64), device)
+
+    spread = _number_beginnings(examples)
+    _, kept = np.unique(spread, return_index=True)
+    sharing = None
+    if len(kept) <= (1 - _WORTH_SHARING) * len(spread):
+        sharing = Sharing(send(spread), send(kept), send(positions))
+        input_ids = input_ids[kept]
+        position_ids = position_ids[kept]
+        positions = spread[positions]
     borders = torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32)
-    batch.attention_mask = _send(borders.view(1, 1, 1, -1), device)  # As 4D, it is passed on.
-    batch.position_ids = _send(torch.cat(list(map(torch.arange, lengths)))[None], device)
-    return batch
+    return Batch(
+        input_ids=send(input_ids[None]),
+        attention_mask=_send(borders.view(1, 1, 1, -1), device),  # As 4D, it is passed on.
+        decoder_input_ids=None,
+        positions=send(positions),
+        targets=send(targets),
+        rows=rows,
+        lengths=[(length, 0) for length in lengths],
+        position_ids=send(position_ids[None]),
+        sharing=sharing,
+    )
+
+
+def _number_beginnings(examples: list[Example]) -> np.ndarray:
+    """Two tokens get one number if their examples are equal up to and with them.
+
+    A causal model computes the same for both, as for a system prompt that every chat has.
+    """
+    numbers: dict[tuple[int, int], int] = {}
+    found = []
+    for example in examples:
+        number = -1
+        for token in np.asarray(example["input_ids"]).tolist():
+            number = numbers.setdefault((number, token), len(numbers))
+            found.append(number)
+    return np.array(found)
 
 
 class _Alignment(NamedTuple):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
+from ..data.batching import Sharing
 from ..errors import UserError
 from ..ranks import together
 from . import cpu
@@ -33,14 +34,22 @@ def attend(
     position_bias: Tensor | None = None,
     sliding_window: int | None = None,
     example_lengths: Sequence[int] | None = None,
+    sharing: Sharing | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """The inputs are rows x heads x tokens x width, and the output has heads and tokens swapped."""
     if mask is not None and mask.dtype == torch.int32:  # The borders of a flat batch.
+        if example_lengths is None:
+            raise UserError("a flat batch must go through summed_cross_entropy or target_logits.")
+        if sharing:  # The kernels take whole examples.
+            query, key, value = (_spread(tensor, sharing) for tensor in (query, key, value))
         if _flash_can_run(query) and not dropout:
-            return _varlen(query, key, value, mask.flatten(), scaling, sliding_window), None
-        output = _each_example(query, key, value, example_lengths, dropout, scaling, sliding_window)
-        return output, None
+            output = _varlen(query, key, value, mask.flatten(), scaling, sliding_window)
+        else:
+            output = _each_example(
+                query, key, value, example_lengths, dropout, scaling, sliding_window
+            )
+        return output.index_select(1, sharing.kept) if sharing else output, None
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if position_bias is not None:  # T5's, into which `fold_mask_into_bias` has put the future.
         crosses_stacks = module.is_decoder and not module.is_causal  # Then it is all zeros.
@@ -50,6 +59,11 @@ def attend(
     causal = query.shape[2] > 1 and causal and mask is None
     output = _sdpa(query, key, value, mask, dropout, scaling, causal=causal)
     return output.transpose(1, 2).contiguous(), None
+
+
+def _spread(tensor: Tensor, sharing: Sharing) -> Tensor:
+    """With each token's heads side by side in memory, as the model made them."""
+    return tensor.transpose(1, 2).index_select(1, sharing.spread).transpose(1, 2)
 
 
 def _sdpa(
@@ -109,13 +123,11 @@ def _each_example(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    lengths: Sequence[int] | None,
+    lengths: Sequence[int],
     dropout: float,
     scale: float | None,
     window: int | None,
 ) -> Tensor:
-    if lengths is None:
-        raise UserError("a flat batch must go through summed_cross_entropy or target_logits.")
     outputs = []
     parts = [tensor.split(list(lengths), dim=2) for tensor in (query, key, value)]
     for length, query, key, value in zip(lengths, *parts, strict=True):

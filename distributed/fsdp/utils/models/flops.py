@@ -75,6 +75,9 @@ class FlopCounter:
         products = 0
         for batch in batches:
             products += self._weights.per_target * len(batch.targets)
+            if batch.sharing:  # What is computed once counts once, or MFU could pass 100%.
+                spared = len(batch.sharing.spread) - len(batch.sharing.kept)
+                products -= self._weights.per_input * spared
             for inputs, decoded in batch.lengths:
                 products += self._weights.per_input * inputs + self._weights.per_decoded * decoded
                 attended_pairs = config.num_hidden_layers * inputs**2

@@ -81,6 +81,7 @@ def _flat_inputs(batch: Batch) -> dict[str, Any]:
         "position_ids": batch.position_ids,
         "attention_mask": batch.attention_mask,
         "example_lengths": [length for length, _ in batch.lengths],
+        "sharing": batch.sharing,
         "use_cache": False,
     }
 
@@ -112,6 +113,7 @@ def log_probabilities(model: Any, batch: Batch) -> Tensor:
     logits = target_logits(model, batch, use_cache=False)
     of_targets = -F.cross_entropy(logits, batch.targets, reduction="none")
     examples = batch.positions // batch.input_ids.shape[1]
-    if batch.position_ids is not None:
-        examples = (batch.position_ids[0] == 0).cumsum(0)[batch.positions] - 1
+    if batch.position_ids is not None and batch.attention_mask is not None:
+        positions = batch.sharing.positions if batch.sharing else batch.positions
+        examples = torch.bucketize(positions, batch.attention_mask.flatten()[1:], right=True)
     return of_targets.new_zeros(len(batch.lengths)).index_add(0, examples, of_targets)

@@ -1,0 +1,43 @@
+"""A beginning that several examples share is computed once, to the same effect."""
+
+import pytest
+import torch
+import transformers
+
+import GPT2_training
+from samples import CPU, tiny_model
+from utils import models
+from utils.data.batching import collate, collate_flat
+from utils.models import attention, flops
+
+TEXTS = [5, 6, 7, 8, 9, 10], [5, 6, 7, 11, 9], [12, 6], [5, 6, 7], [5, 6, 7, 11, 13]
+EXAMPLES = [GPT2_training.make_example({"input_ids": ids}, None) for ids in TEXTS]
+ROWS = list(range(len(TEXTS)))
+
+
+def _open(lab, family, **settings):
+    folder = tiny_model(lab, family, initializer_range=0.3, **settings)
+    auto = transformers.AutoModelForCausalLM
+    return auto.from_pretrained(folder, attn_implementation=attention.ATTENTION)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("window", [None, 2])
+def test_each_example_has_the_probability_and_gradient_that_it_has_alone(lab, window, compiled):
+    model = _open(lab, "mistral", sliding_window=window, num_key_value_heads=1)
+    alone = [models.log_probabilities(model, collate([one], [0], CPU, 8)) for one in EXAMPLES]
+    alone = torch.cat(alone)
+    for block in model.model.layers if compiled else ():
+        block.compile(backend="aot_eager")
+    together = models.log_probabilities(model, collate_flat(EXAMPLES, ROWS, CPU))
+    torch.testing.assert_close(together, alone)
+    gradients = [torch.autograd.grad(x.sum(), list(model.parameters())) for x in (together, alone)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_shared_tokens_count_once_in_the_work_of_a_step(lab):
+    model = _open(lab, "llama")
+    batches = collate(EXAMPLES, ROWS, CPU, 8), collate_flat(EXAMPLES, ROWS, CPU)
+    padded, flat = (flops.FlopCounter(model).count([batch]) for batch in batches)
+    matrices = sum(weight.numel() for weight in model.model.layers.parameters() if weight.ndim > 1)
+    assert padded - flat == 6 * matrices * 10  # 11 of the 21 tokens are left.
