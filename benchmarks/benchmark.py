@@ -20,11 +20,13 @@ import launcher
 import order
 import planned_memory
 
+_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WORK = {  # Rows of the data, and flags.
     "t5": (128, "--model google-t5/t5-small --max-length 512 --batch-size 4"),
     "bert": (40, "--model google-bert/bert-base-uncased --max-length 128 --batch-size 4"),
     "gpt2": (40, "--model distilbert/distilgpt2 --max-length 256 --batch-size 2"),
-    "chat": (427, "--model HuggingFaceTB/SmolLM2-135M-Instruct --lora-rank 16 --batch-size 4"),
+    # Without the limit, four rows padded to the longest chat take TRL more than 17 GiB.
+    "chat": (427, f"--model {_CHAT_MODEL} --lora-rank 16 --max-length 512 --batch-size 4"),
 }
 _OPTIONS = [
     "",
@@ -79,11 +81,17 @@ def _compare(args: argparse.Namespace) -> None:
         table_head("Work", "Run", "Seconds", "Ours is faster by", "Share of the limit", "Peak GiB")
     )
     for family in args.families:
-        names = [name for name in ["ours", *args.against] if name != "tutorial" or family == "t5"]
-        rounds = []
+        runs = {"ours": ("ours", "")}
+        runs |= {f"ours with `{option}`": ("ours", option) for option in args.options or ()}
+        runs |= {name: (name, "") for name in args.against if name != "tutorial" or family == "t5"}
+        names = list(runs)
+        rounds: list[dict[str, Result]] = []
         for turn in range(args.rounds):  # Reversing the order cancels a drift in the machine.
             in_turn = reversed(names) if turn % 2 else names
-            rounds.append({name: _run(name, family, args) for name in in_turn})
+            rounds.append({})
+            for name in in_turn:
+                contender, option = runs[name]
+                rounds[-1][name] = _run(contender, family, args, option)
         limit = _run("matmul", family, args)["rate"]
         for name in names:
             seconds = [results[name]["seconds"] for results in rounds]
@@ -169,7 +177,7 @@ def main() -> None:
         "--families", nargs="+", choices=list(_WORK), default=["t5", "bert", "gpt2"]
     )
     parser.add_argument("--against", nargs="+", choices=_BASELINES, default=["plain", "trainer"])
-    parser.add_argument("--options", nargs="+", help="for options: only these, each in quotes")
+    parser.add_argument("--options", nargs="+", help="options of ours to time, each in quotes")
     parser.add_argument("--ranks", type=int, default=launcher.default_ranks())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rows", type=int, help="how many of the data's first rows")
