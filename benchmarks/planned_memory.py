@@ -63,6 +63,7 @@ SETTINGS = [  # Ranks, and what they run.
     (2, _work("gpt2", rows=1, length=32, flags="--lora-rank 8 --precision bf16")),
     (2, _work("gpt2", rows=2, length=64, flags="--lora-rank 8 --quantize nf4")),
     (1, _work("t5", rows=1, length=32, target_length=16, flags="--lora-rank 8 --quantize nf4")),
+    (2, _work("gpt2", rows=1, length=32, flags="--lora-rank 8 --sharding none")),
 ]
 
 

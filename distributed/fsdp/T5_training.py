@@ -84,6 +84,7 @@ def shard(model: nn.Module, units: list[nn.Module], args: run.Flags) -> nn.Modul
             mesh=mesh,
             mp_policy=mixed_precision,
             offload_policy=args.offload,
+            ignored_params=run.place_whole_weights(unit, args),  # Frozen, if nothing is sharded.
             # The backward pass starts with the root, so that stays gathered.
             reshard_after_forward=unit is not model and args.sharding != "grad-op",
         )

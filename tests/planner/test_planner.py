@@ -23,7 +23,9 @@ def _planned_peak(scratch, number):
     return measuring.planned_peak(str(scratch), work)
 
 
-@pytest.mark.parametrize(("ranks", "number"), [(1, 2), (2, 3), (2, 6), (3, 14), (2, 18), (2, 19)])
+@pytest.mark.parametrize(
+    ("ranks", "number"), [(1, 2), (2, 3), (2, 6), (3, 14), (2, 18), (2, 19), (2, 21)]
+)
 def test_the_plan_is_within_a_tenth_of_the_measured_peak(tmp_path, ranks, number):
     result = on_ranks(ranks, _planned_peak, tmp_path, number)[0]
     assert result["planned"] == pytest.approx(result["peak"], rel=0.1)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..run.flags import Flags
-from ..run.sharding import gathered_bytes, shard_bytes, shard_elements
+from ..run.sharding import gathered_bytes, managed_weights, shard_bytes, shard_elements
 from .tracing import Stretch
 
 PARTS = "shards", "optimizer", "gathered units", "gradients in flight", "activations", "loss"
@@ -46,7 +46,7 @@ def _bytes_of(root: nn.Module, weights: list[nn.Parameter], args: Flags) -> _Byt
     compute = args.precision.compute.itemsize
     reduce = args.precision.reduce.itemsize
 
-    whole = buffer = gathered_bytes(weights, args) * args.shard_size
+    whole = buffer = gathered_bytes(managed_weights(root, weights, args), args) * args.shard_size
     if args.shard_size == 1 and not fsdp1:
         buffer = 0
     elif args.shard_size == 1 and compute == value:

@@ -23,4 +23,4 @@ from .metrics import Metrics, evaluate
 from .output import open_output_folder
 from .resuming import find_checkpoint, identify, load_checkpoint
 from .schedule import make_schedule, seed_dropout
-from .sharding import describe_sharding, shard_with_fsdp1
+from .sharding import describe_sharding, place_whole_weights, shard_with_fsdp1

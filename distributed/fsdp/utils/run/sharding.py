@@ -129,14 +129,50 @@ def gathered_bytes(weights: list[nn.Parameter], args: Flags) -> int:
 
 
 def shard_bytes(model: Any, weights: list[nn.Parameter], args: Flags) -> int:
-    """Weights are held in fp32; but under FSDP2, frozen ones as gathered, if that loses nothing."""
-    is_exact = model.config.dtype == args.precision.compute and not args.from_scratch
+    """Of a rank's shards, as it holds them."""
     narrow: list[nn.Parameter] = []
     wide: list[nn.Parameter] = []
     for weight in weights:
-        stays_narrow = is_exact and args.fsdp_version == 2 and not weight.requires_grad
-        (narrow if stays_narrow or not weight.is_floating_point() else wide).append(weight)
+        (wide if _held_dtype(model, weight, args) == torch.float32 else narrow).append(weight)
     return 4 * shard_elements(wide, args) + gathered_bytes(narrow, args)
+
+
+def _held_dtype(model: Any, weight: nn.Parameter, args: Flags) -> torch.dtype:
+    """fp32; but under FSDP2, a frozen weight is held as it is gathered, if that loses nothing."""
+    if not weight.is_floating_point():
+        return weight.dtype
+    is_exact = model.config.dtype == args.precision.compute and not args.from_scratch
+    stays_narrow = is_exact and args.fsdp_version == 2 and not weight.requires_grad
+    return args.precision.compute if stays_narrow else torch.float32
+
+
+def place_whole_weights(unit: nn.Module, args: Flags) -> set[nn.Parameter]:
+    """Move to the device the weights of `unit` that FSDP2 should ignore, and return them.
+
+    On one rank, or with `--sharding none`, a gather only copies a weight, in each pass.
+    A frozen weight in the compute type has no use for that.
+    """
+    whole = {weight for weight in unit.parameters() if _stays_whole(weight, weight.dtype, args)}
+    for weight in whole:
+        # A copy on a CPU too, or it would be a map of the model's file, and change with that.
+        moved = nn.Parameter(weight.data.to(args.device, copy=True), requires_grad=False)
+        torch.utils.swap_tensors(weight, moved)  # In place, so that it stays tied.
+    return whole
+
+
+def managed_weights(model: Any, weights: list[nn.Parameter], args: Flags) -> list[nn.Parameter]:
+    """Those that `place_whole_weights` will leave to FSDP. Call this before sharding."""
+    return [
+        weight
+        for weight in weights
+        if not _stays_whole(weight, _held_dtype(model, weight, args), args)
+    ]
+
+
+def _stays_whole(weight: nn.Parameter, dtype: torch.dtype, args: Flags) -> bool:
+    if args.shard_size > 1 or args.cpu_offload or args.fsdp_version == 1 or weight.requires_grad:
+        return False
+    return dtype == args.precision.compute or not dtype.is_floating_point
 
 
 def _bytes(count: int) -> str:

@@ -1,0 +1,60 @@
+"""Where nothing is sharded, FSDP leaves frozen weights alone."""
+
+from types import SimpleNamespace
+
+from utils.run import place_whole_weights
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+
+import stand_in
+from harness import before_each_step, losses
+from reference import AUTO
+from runs import RUN, at, exported
+from samples import LORA
+
+
+def _ignored(_):
+    """For each step: whether the weights that FSDP ignores are the frozen ones, and their count."""
+    found = []
+
+    def look(state):
+        weights = list(state.model.parameters())
+        whole = [not isinstance(weight, DTensor) for weight in weights]
+        found.append((whole == [not weight.requires_grad for weight in weights], sum(whole)))
+
+    before_each_step(look)
+    return found
+
+
+@pytest.mark.parametrize("flags", [LORA, "--freeze *.0.*"])
+def test_they_train_save_and_export_as_sharded_ones_do(lab, family, flags):
+    sharded = lab.run(family, f"{RUN} {flags}", probe=_ignored)
+    whole = lab.run(family, f"{RUN} {flags} --sharding none", probe=_ignored)
+    assert set(sharded.results[0]) == {(False, 0)}
+    assert all(are_the_frozen for are_the_frozen, _ in whole.results[0])
+    assert losses(whole.out) == pytest.approx(losses(sharded.out), abs=1e-5)
+    torch.testing.assert_close(exported(whole.out), exported(sharded.out), atol=2e-3, rtol=0)
+    for source, sharding in [(whole, "full"), (sharded, "none")]:
+        more = f"{RUN} {flags} --sharding {sharding} --resume {at(source.out, 2)}"
+        resumed = losses(lab.run(family, more).out)
+        assert resumed == pytest.approx(losses(source.out)[2:], abs=1e-5)
+
+
+@pytest.mark.parametrize("flags", ["--cpu-offload", "--precision bf16"])
+def test_fsdp_keeps_those_that_it_must_move_or_cast(lab, flags):
+    run = lab.train("gpt2", f"{LORA} --max-steps 1 --sharding none {flags}", probe=_ignored)
+    # A fresh model's biases and norms are 0 and 1, which bf16 holds exactly. Its matrices are not.
+    assert not run.results[0][0][0]
+
+
+def test_they_move_to_the_card_and_stay_tied(lab):
+    model = AUTO["gpt2"].from_pretrained(lab.folder / "gpt2").requires_grad_(False)
+    trained = model.transformer.ln_f.weight.requires_grad_()
+    args = SimpleNamespace(shard_size=1, cpu_offload=False, fsdp_version=2, device=stand_in.CARD)
+    args.precision = SimpleNamespace(compute=torch.float32)
+    whole = place_whole_weights(model, args)
+    assert whole == set(model.parameters()) - {trained} and trained.is_cpu
+    assert all(weight.is_meta and not weight.requires_grad for weight in whole)
+    assert model.lm_head.weight is model.transformer.wte.weight
