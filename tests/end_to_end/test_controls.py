@@ -9,6 +9,7 @@ from utils.run import sharding as plan
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 # FSDP2 has no public hook on its gathers and frees.
@@ -17,8 +18,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from harness import before, before_each_step, cleanup, device_for, losses, on_ranks, patch, read_log
 from reference import check_parity, joined, local, watch
+from runs import exported
 from samples import (
     CPU,
+    LORA,
     example_of,
     open_tiny,
 )
@@ -162,6 +165,23 @@ def test_the_plan_is_what_ranks_hold_and_send(lab, version, sharding, shards):
     assert facts["weights"] == pytest.approx(4 * facts["plan"].parameters / shards, rel=0.1)
     if version == 2:
         assert facts["sent"] == facts["plan"].sent
+
+
+@pytest.mark.parametrize("flags", ["", "--global-batch-size 4", "--sharding grad-op"])
+def test_a_frozen_root_is_gathered_only_in_the_first_step(lab, flags):
+    flags = f"{LORA} --batch-size 1 --device cpu --no-run_validation {flags}"
+    one, two = (
+        lab.train("gpt2", f"{flags} --max-steps {steps}", probe=_plan_and_facts).results[0]
+        for steps in (1, 2)
+    )
+    assert two["sent"] - one["sent"] == one["plan"].sent < one["sent"]
+
+
+def test_a_root_that_was_left_gathered_in_bf16_is_exported_in_full_precision(lab):
+    flags = f"{LORA} --precision bf16 --max-steps 2 --no-run_validation --export-dtype fp32"
+    name = "transformer.wte.weight"
+    source = load_file(lab.folder / "gpt2/model.safetensors")[name]
+    assert torch.equal(exported(lab.run("gpt2", flags).out)[name], source)
 
 
 def _block_calls(script):

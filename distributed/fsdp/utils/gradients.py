@@ -55,16 +55,30 @@ def accumulate(
 
     Each is reduce-scattered at once: putting that off, as under DDP, would hold whole gradients.
     Only the sum across replicas waits for the last, and with `keep_gathered` freeing the weights.
+
+    A frozen root, as under LoRA, stays gathered from step to step: it is held through both passes
+    anyway, and no compute can hide its gather. `state_dict` still gives its shards.
     """
     several = len(batches) > 1
     if several and isinstance(model, FullyShardedDataParallel) and model.cpu_offload.offload_params:
         raise UserError("FSDP1 with CPU offload keeps only the last micro-batch. Use FSDP2.")
     for number, batch in enumerate(batches, 1):
-        if several and isinstance(model, FSDPModule):
+        if isinstance(model, FSDPModule):
             is_last = number == len(batches)
-            model.set_requires_all_reduce(is_last)
-            model.set_reshard_after_backward(is_last or not keep_gathered)
+            frees = is_last or not keep_gathered
+            if several:
+                model.set_requires_all_reduce(is_last)
+                model.set_reshard_after_backward(frees)
+            model.set_reshard_after_backward(frees and _trains_own_weights(model), recurse=False)
         yield batch
+
+
+def _trains_own_weights(module: nn.Module) -> bool:
+    """Those of the FSDP2 units within it do not count."""
+    if any(weight.requires_grad for weight in module.parameters(recurse=False)):
+        return True
+    children = [child for child in module.children() if not isinstance(child, FSDPModule)]
+    return any(map(_trains_own_weights, children))
 
 
 def clip_gradients(

@@ -60,7 +60,9 @@ def _sent(gathered: int, reduced: int, is_root: bool, args: Flags) -> int:
     calls = math.ceil(args.global_batch_size / (args.batch_size * args.ranks))
     # What FSDP2 does once a step, FSDP1 does in each forward call.
     once = calls if args.fsdp_version == 1 else 1
-    if args.sharding == "grad-op":
+    if is_root and not reduced and args.fsdp_version == 2:
+        gathers = 0  # It is frozen, so it stays gathered from the first step on.
+    elif args.sharding == "grad-op":
         gathers = once
     elif is_root:
         gathers = calls  # It stays gathered for the backward pass.
