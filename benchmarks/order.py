@@ -36,6 +36,8 @@ def _answers(model: Any, batch: Batch) -> list[dict[str, float]]:
         return []
     stop = batch.targets[-1]
     ends = (batch.targets == stop).nonzero().flatten() + 1
+    if len(ends) != len(batch.rows):
+        raise ValueError("each chat must have one answer, and --max-length must not cut it")
     answers = []
     for part, targets in zip(
         *(x.tensor_split(ends[:-1]) for x in (logits, batch.targets)), strict=True
