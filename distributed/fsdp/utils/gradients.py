@@ -69,16 +69,17 @@ def accumulate(
             if several:
                 model.set_requires_all_reduce(is_last)
                 model.set_reshard_after_backward(frees)
-            model.set_reshard_after_backward(frees and _trains_own_weights(model), recurse=False)
+            root_trains = any(weight.requires_grad for weight in own_weights(model))
+            model.set_reshard_after_backward(frees and root_trains, recurse=False)
         yield batch
 
 
-def _trains_own_weights(module: nn.Module) -> bool:
-    """Those of the FSDP2 units within it do not count."""
-    if any(weight.requires_grad for weight in module.parameters(recurse=False)):
-        return True
-    children = [child for child in module.children() if not isinstance(child, FSDPModule)]
-    return any(map(_trains_own_weights, children))
+def own_weights(module: nn.Module) -> Iterator[nn.Parameter]:
+    """Without those of the FSDP2 units within it."""
+    yield from module.parameters(recurse=False)
+    for child in module.children():
+        if not isinstance(child, FSDPModule):
+            yield from own_weights(child)
 
 
 def clip_gradients(

@@ -1,4 +1,4 @@
-"""What each rank will hold and send, from the shapes alone; and sharding under FSDP1."""
+"""What each rank will hold and send, from the shapes alone; what stays whole; and FSDP1."""
 
 import math
 import re
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .. import fsdp1
+from ..gradients import own_weights
 from ..initialization import materializer
 from ..models.architectures import OUR_ATTENTION, predicts_tokens
 from ..models.head import chunked_head
@@ -154,7 +155,7 @@ def place_whole_weights(unit: nn.Module, args: Flags) -> set[nn.Parameter]:
     On one rank, or with `--sharding none`, a gather only copies a weight, in each pass.
     A frozen weight in the compute type has no use for that.
     """
-    whole = {weight for weight in unit.parameters() if _stays_whole(weight, weight.dtype, args)}
+    whole = {weight for weight in own_weights(unit) if _stays_whole(weight, weight.dtype, args)}
     for weight in whole:
         # A copy on a CPU too, or it would be a map of the model's file, and change with that.
         moved = nn.Parameter(weight.data.to(args.device, copy=True), requires_grad=False)
