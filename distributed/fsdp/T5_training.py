@@ -79,12 +79,13 @@ def shard(model: nn.Module, units: list[nn.Module], args: run.Flags) -> nn.Modul
     )
     for unit in [*units, model]:
         materialize(unit)  # Only now does it get its weights, so only one unit is ever whole.
+        unsharded = run.place_whole_weights(unit, args)  # Frozen ones, if nothing is sharded.
         fully_shard(
             unit,
             mesh=mesh,
             mp_policy=mixed_precision,
             offload_policy=args.offload,
-            ignored_params=run.place_whole_weights(unit, args),  # Frozen, if nothing is sharded.
+            ignored_params=unsharded,
             # The backward pass starts with the root, so that stays gathered.
             reshard_after_forward=unit is not model and args.sharding != "grad-op",
         )

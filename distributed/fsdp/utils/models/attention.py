@@ -49,7 +49,9 @@ def attend(
             output = _each_example(
                 query, key, value, example_lengths, dropout, scaling, sliding_window
             )
-        return output.index_select(1, sharing.kept) if sharing else output, None
+        if sharing:
+            output = output.index_select(1, sharing.kept)
+        return output, None
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if position_bias is not None:  # T5's, into which `fold_mask_into_bias` has put the future.
         crosses_stacks = module.is_decoder and not module.is_causal  # Then it is all zeros.
