@@ -211,10 +211,11 @@ def test_the_smoke_run_s_checks_pass_and_can_fail(monkeypatch):
 @pytest.mark.parametrize("table", ["compare", "options"])
 def test_the_benchmark_prints_its_table(lab, table):
     words = [table, lab.train_data, "--families", "t5", "--rounds", 1, "--model", lab.folder / "t5"]
-    words += ["--options", "--sharding grad-op"] if table == "options" else []
+    words += ["--options", "--sharding grad-op"]
     output = succeeds(command("python", ROOT / "benchmarks" / "benchmark.py", *words))
     rows = re.findall(r"^\| .* \| \d+\.\d\d \|$", output, re.MULTILINE)
-    assert len(rows) == {"compare": 3, "options": 2}[table]
+    assert len(rows) == {"compare": 4, "options": 2}[table]
+    assert "`--sharding grad-op`" in rows[1]
 
 
 @pytest.mark.slow
