@@ -145,19 +145,7 @@ def test_keys_are_repeated_where_flash_cannot_run(dtype, capability, masked, hea
 
 
 def _check_varlen(leaks):
-    def varlen(query, key, value, borders, *_, scale, window_size, enable_gqa):
-        """What torch documents of it."""
-        place = torch.arange(len(query))
-        example = torch.bucketize(place, borders, right=True)
-        back = place[:, None] - place
-        mask = (back >= -window_size[1]) & ((back <= window_size[0]) | (window_size[0] < 0))
-        mask &= (example[:, None] == example) | leaks
-        inputs = (tensor.transpose(0, 1) for tensor in (query, key, value))
-        attend = torch.nn.functional.scaled_dot_product_attention
-        return attend(*inputs, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
-
-    patch.setattr(attention, "varlen_attn", varlen)
-    patch.setattr(attention, "_flash_can_run", lambda _: True)
+    stand_in.use_varlen_on_the_cpu(leaks=leaks)
     config = transformers.LlamaConfig(hidden_size=32, num_attention_heads=4, num_key_value_heads=2)
     attention.check_flat_attention(config, torch.device("cpu"), torch.float32)
 

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from harness import cleanup, patch
+from utils.models import attention
 
 CARD = torch.device("meta")
 _READS = {"_local_scalar_dense", "nonzero", "equal", "is_nonzero", "masked_select"}
@@ -103,6 +104,24 @@ def use_stand_in(script, memory=80 * 2**30):
         patch.setattr(dist, name, counted(name, getattr(dist, name)))
     cleanup.enter_context(_Watch(events))
     return events
+
+
+def use_varlen_on_the_cpu(leaks=False):
+    """Flat batches then take a GPU's branch of attention."""
+
+    def varlen(query, key, value, borders, *_, scale, window_size, enable_gqa):
+        """What torch documents of it."""
+        place = torch.arange(len(query))
+        example = torch.bucketize(place, borders, right=True)
+        back = place[:, None] - place
+        mask = (back >= -window_size[1]) & ((back <= window_size[0]) | (window_size[0] < 0))
+        mask &= (example[:, None] == example) | leaks
+        inputs = (tensor.transpose(0, 1) for tensor in (query, key, value))
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(*inputs, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
+
+    patch.setattr(attention, "varlen_attn", varlen)
+    patch.setattr(attention, "_flash_can_run", lambda _: True)
 
 
 def between(events, start, end):

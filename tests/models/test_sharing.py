@@ -5,6 +5,8 @@ import torch
 import transformers
 
 import GPT2_training
+import stand_in
+from harness import on_ranks
 from samples import CPU, tiny_model
 from utils import models
 from utils.data.batching import collate, collate_flat
@@ -33,6 +35,28 @@ def test_each_example_has_the_probability_and_gradient_that_it_has_alone(lab, wi
     torch.testing.assert_close(together, alone)
     gradients = [torch.autograd.grad(x.sum(), list(model.parameters())) for x in (together, alone)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def _graphs_after_each_call(folder, varlen):
+    if varlen:
+        stand_in.use_varlen_on_the_cpu()
+    auto = transformers.AutoModelForCausalLM
+    model = auto.from_pretrained(folder, attn_implementation=attention.ATTENTION)
+    graphs, counts = [], []
+    torch.compiler.reset()
+    for block in model.model.layers:
+        block.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=varlen)
+    for size in range(2, 8):
+        models.log_probabilities(model, collate_flat(EXAMPLES[:1] * size, [], CPU))
+        counts.append(len(graphs))
+    return counts
+
+
+@pytest.mark.parametrize("varlen", [False, True])
+def test_a_new_number_of_examples_compiles_nothing_anew(lab, varlen):
+    folder = tiny_model(lab, "llama", num_hidden_layers=1)
+    (counts,) = on_ranks(1, _graphs_after_each_call, folder, varlen)
+    assert 0 < counts[1] == counts[-1]
 
 
 def test_shared_tokens_count_once_in_the_work_of_a_step(lab):

@@ -1,7 +1,7 @@
 """Attention and its mask, as transformers calls them: without a wait for the GPU, and flat."""
 
 import inspect
-from collections.abc import Sequence
+from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
@@ -21,6 +21,17 @@ T5_ATTENTION = "T5Attention", "MT5Attention"
 _VARLEN_SHARES_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # From torch 2.12.
 
 
+@dataclass(frozen=True)
+class FlatLayout:
+    """What attention must know of a flat batch, beside its borders.
+
+    Compiled code must not look at `lengths`, or each number of examples would compile anew.
+    """
+
+    lengths: list[int]
+    sharing: Sharing | None = None
+
+
 def attend(
     module: Any,
     query: Tensor,
@@ -33,22 +44,20 @@ def attend(
     is_causal: bool | None = None,
     position_bias: Tensor | None = None,
     sliding_window: int | None = None,
-    example_lengths: Sequence[int] | None = None,
-    sharing: Sharing | None = None,
+    flat_layout: FlatLayout | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """The inputs are rows x heads x tokens x width, and the output has heads and tokens swapped."""
     if mask is not None and mask.dtype == torch.int32:  # The borders of a flat batch.
-        if example_lengths is None:
+        if flat_layout is None:
             raise UserError("a flat batch must go through summed_cross_entropy or target_logits.")
+        sharing = flat_layout.sharing
         if sharing:  # The kernels take whole examples.
             query, key, value = (_spread(tensor, sharing) for tensor in (query, key, value))
         if _flash_can_run(query) and not dropout:
             output = _varlen(query, key, value, mask.flatten(), scaling, sliding_window)
         else:
-            output = _each_example(
-                query, key, value, example_lengths, dropout, scaling, sliding_window
-            )
+            output = _each_example(query, key, value, flat_layout, dropout, scaling, sliding_window)
         if sharing:
             output = output.index_select(1, sharing.kept)
         return output, None
@@ -120,19 +129,19 @@ def _varlen(
     return output[None]
 
 
-@torch.compiler.disable  # Or each list of lengths would compile anew.
+@torch.compiler.disable  # It looks at the lengths.
 def _each_example(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    lengths: Sequence[int],
+    layout: FlatLayout,
     dropout: float,
     scale: float | None,
     window: int | None,
 ) -> Tensor:
     outputs = []
-    parts = [tensor.split(list(lengths), dim=2) for tensor in (query, key, value)]
-    for length, query, key, value in zip(lengths, *parts, strict=True):
+    parts = [tensor.split(layout.lengths, dim=2) for tensor in (query, key, value)]
+    for length, query, key, value in zip(layout.lengths, *parts, strict=True):
         mask = None
         if window and length > window:
             mask = query.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
@@ -146,11 +155,11 @@ def check_flat_attention(config: Any, device: torch.device, dtype: torch.dtype) 
     heads = config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     shared = getattr(config, "num_key_value_heads", None) or heads
-    lengths = [1, 200, 7, 131]
-    borders = torch.tensor([0, *lengths], device=device).cumsum(0).int()
+    layout = FlatLayout(lengths=[1, 200, 7, 131])
+    borders = torch.tensor([0, *layout.lengths], device=device).cumsum(0).int()
     random = torch.Generator().manual_seed(0)
     *inputs, gradient = (
-        torch.randn(1, sum(lengths), count, width, generator=random).to(device, dtype)
+        torch.randn(1, sum(layout.lengths), count, width, generator=random).to(device, dtype)
         for count in (heads, shared, shared, heads)
     )
     inputs = [tensor.transpose(1, 2).requires_grad_() for tensor in inputs]
@@ -160,7 +169,7 @@ def check_flat_attention(config: Any, device: torch.device, dtype: torch.dtype) 
         for window in (None, 5) if _flash_can_run(query) else ():
             results = []
             fused = _varlen(query, key, value, borders, None, window)
-            for output in (fused, _each_example(query, key, value, lengths, 0.0, None, window)):
+            for output in (fused, _each_example(query, key, value, layout, 0.0, None, window)):
                 results.append([output, *torch.autograd.grad(output, inputs, gradient)])
             for ours, plain in zip(*results, strict=True):
                 if not (ours - plain).float().norm() < 0.02 * plain.float().norm():

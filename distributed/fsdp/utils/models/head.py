@@ -11,6 +11,7 @@ from ..errors import UserError
 from ..loss import Loss, chunked_cross_entropy
 from . import cpu
 from .architectures import STRAIGHT_HEAD, predicts_tokens
+from .attention import FlatLayout
 
 
 class ChunkedHead(nn.Linear):
@@ -80,8 +81,7 @@ def _flat_inputs(batch: Batch) -> dict[str, Any]:
     return {
         "position_ids": batch.position_ids,
         "attention_mask": batch.attention_mask,
-        "example_lengths": [length for length, _ in batch.lengths],
-        "sharing": batch.sharing,
+        "flat_layout": FlatLayout([length for length, _ in batch.lengths], batch.sharing),
         "use_cache": False,
     }
 
