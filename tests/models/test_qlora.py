@@ -29,12 +29,17 @@ def _through_4_bits(weight):
     return arithmetic.dequantize_4bit(*packed)
 
 
-def test_a_layer_is_its_dequantized_weight_and_keeps_none_for_the_backward_pass(monkeypatch):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_layer_is_its_dequantized_weight_and_keeps_none_for_the_backward_pass(
+    monkeypatch, compiled
+):
     monkeypatch.setattr(quantization, "_AT_ONCE", 128)
     model = nn.Sequential(nn.Linear(21, 37)).requires_grad_(False)
     weight, bias = _through_4_bits(model[0].weight), model[0].bias
     quantization.quantize(model, ["0"], torch.device("cpu"))
     materializer(model, seed=0)(model)
+    if compiled:  # This backend chooses what to keep as the usual one does.
+        model = torch.compile(model, fullgraph=True, backend="aot_eager_decomp_partition")
     inputs, saved = torch.randn(2, 3, 21, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         output = model(inputs)

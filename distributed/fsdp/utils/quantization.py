@@ -7,7 +7,7 @@ import importlib
 import logging
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -53,25 +53,32 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, codes: Tensor, scales: Tensor, shape: Any) -> Tensor:
         ctx.save_for_backward(codes, scales)
         ctx.shape = shape
-        return F.linear(input, _dequantized(codes, scales, shape, input.dtype))
+        return F.linear(input, _dequantized(codes, scales, shape, input))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         codes, scales = ctx.saved_tensors
-        return gradient @ _dequantized(codes, scales, ctx.shape, gradient.dtype), None, None, None
+        return gradient @ _dequantized(codes, scales, ctx.shape, gradient), None, None, None
 
 
-def _dequantized(
-    codes: Tensor, scales: Tensor, shape: tuple[int, int], dtype: torch.dtype
-) -> Tensor:
-    if codes.is_meta:  # For a plan, which needs no bitsandbytes.
-        return codes.new_empty(shape, dtype=dtype)
+@torch.library.custom_op("fsdp_examples::dequantized", mutates_args=())
+def _dequantized(codes: Tensor, scales: Tensor, shape: Sequence[int], factor: Tensor) -> Tensor:
+    """The weight, in the type of the `factor` that it will multiply. It compiles as one operation.
+
+    Given only the type, the compiler would find both passes' calls equal, and keep the weight.
+    """
+    dtype = factor.dtype
     arithmetic = import_bitsandbytes().functional
     blocks = torch.Size([len(codes), _BLOCK])
     absmax = scales.view(torch.float32).flatten()
     state = arithmetic.QuantState(absmax, blocks, blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
     values = arithmetic.dequantize_4bit(codes.view(-1, 1), state)
     return values.flatten()[: math.prod(shape)].view(shape)
+
+
+@_dequantized.register_fake  # For the compiler and for a plan, which need no bitsandbytes.
+def _blank_weight(codes: Tensor, scales: Tensor, shape: Sequence[int], factor: Tensor) -> Tensor:
+    return factor.new_empty(shape)
 
 
 def quantize(model: nn.Module, names: Iterable[str], device: torch.device) -> None:
