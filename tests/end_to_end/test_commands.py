@@ -254,6 +254,7 @@ def test_the_demo_s_own_folder_keeps_no_checkpoints(lab, tmp_path):
     assert f"in runs/{out.name}" in output
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_one_package_and_its_command_works(lab, tmp_path):
     shutil.copytree(SOURCE, tmp_path / "source" / "distributed" / "fsdp")
     for name in ("pyproject.toml", "requirements.txt", "README.md"):

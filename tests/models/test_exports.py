@@ -106,6 +106,7 @@ def _phases(script):
     return host_memory.watch_phases(script)
 
 
+@pytest.mark.slow
 def test_no_rank_holds_a_whole_mixture(lab):
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 16}
     folder = tiny_model(lab, "mixtral", **sizes, num_local_experts=8)

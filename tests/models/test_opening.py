@@ -90,6 +90,7 @@ def _count_and_leave(_):
     before_each_step(leave)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tied", "count", "flags", "copies"),
     [

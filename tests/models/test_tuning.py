@@ -29,6 +29,10 @@ from utils import checkpoint, models
 from utils.models import freezing
 
 
+def _slow(script, families):
+    return [pytest.param(script, family, "", marks=pytest.mark.slow) for family in families]
+
+
 def _sweep(script, family, flags):
     import sweep
 
@@ -39,12 +43,14 @@ def _sweep(script, family, flags):
     ("script", "family", "flags"),
     [
         ("gpt2", "llama", "--activation-checkpointing"),
-        *[("gpt2", x, "") for x in ["qwen3", "bloom", "gpt_oss", "gemma2", "granite", "mixtral"]],
+        *[("gpt2", x, "") for x in ["bloom", "gpt_oss", "gemma2"]],
+        *_slow("gpt2", ["qwen3", "granite", "mixtral", "mistral"]),
         *[("gpt2", x, "--lora-rank 2") for x in ["falcon", "gemma3"]],
-        ("gpt2", "mistral", ""),
         ("gpt2", "ergo", ""),  # An RMS norm without a weight.
-        *[("bert", x, "") for x in ["roberta", "distilbert", "modernbert", "albert"]],
-        *[("t5", x, "") for x in ["mt5", "bart", "mbart"]],
+        ("bert", "roberta", ""),
+        *_slow("bert", ["distilbert", "modernbert", "albert"]),
+        ("t5", "bart", ""),
+        *_slow("t5", ["mt5", "mbart"]),
     ],
 )
 def test_other_architectures_equal_the_stock_model(script, family, flags):

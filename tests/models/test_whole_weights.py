@@ -29,6 +29,9 @@ def _ignored(_):
 
 
 @pytest.mark.parametrize("flags", [LORA, "--freeze *.0.*"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", *(pytest.param(x, marks=pytest.mark.slow) for x in ("t5", "bert"))]
+)
 def test_they_train_save_and_export_as_sharded_ones_do(lab, family, flags):
     sharded = lab.run(family, f"{RUN} {flags}", probe=_ignored)
     whole = lab.run(family, f"{RUN} {flags} --sharding none", probe=_ignored)

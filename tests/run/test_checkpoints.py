@@ -82,7 +82,8 @@ def test_resume_is_bit_for_bit(lab, name, flags):
 
 
 @pytest.mark.parametrize(
-    ("family", "form"), [("t5", "sharded"), ("bert", "full"), ("gpt2", "sharded")]
+    ("family", "form"),
+    [pytest.param("t5", "sharded", marks=pytest.mark.slow), ("bert", "full"), ("gpt2", "sharded")],
 )
 def test_resume_across_layouts(lab, family, form):
     """Each step is taken under another layout, from the checkpoint of the one before."""
