@@ -21,7 +21,7 @@ import transformers
 
 import GPT2_training
 import T5_training
-from utils import data
+from finetuning import data
 
 
 def _resident(field: str) -> int:

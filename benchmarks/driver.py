@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 sys.path += [str(ROOT / folder) for folder in ("distributed/fsdp", "tools", "benchmarks")]
 
-from utils.run import launch
+from finetuning.run import launch
 
 import torch.distributed as dist
 

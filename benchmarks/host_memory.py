@@ -14,10 +14,10 @@ from typing import Any
 
 from driver import run_alone, table_head, table_row
 
-from utils.run.output import Output
+from finetuning.run.output import Output
 
 import GPT2_training
-from utils import models
+from finetuning import models
 from utils.ranks import gather
 
 _MIB = 2**20

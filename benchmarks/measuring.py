@@ -9,7 +9,7 @@ from typing import Any
 from unittest.mock import patch
 from weakref import WeakValueDictionary
 
-import utils.run
+import finetuning.run
 
 import torch
 import torch.distributed as dist
@@ -18,8 +18,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode  # The one way to see each operation.
 
 import racing
-from utils.data import IGNORE, Batch
-from utils.planner import advice
+from finetuning.data import IGNORE, Batch
+from finetuning.planner import advice
 from utils.ranks import gather, local_rank
 from works import AUTO_CLASSES, Work, write_data, write_model
 
@@ -198,13 +198,13 @@ def planned_peak(scratch: str, work: Work) -> _Result:
 def _peak_on_a_cpu(work: Work, folder: Path) -> int:
     """Rank 0's. No allocator counts it there."""
     live = _LiveBytes()
-    seed_dropout = utils.run.seed_dropout
+    seed_dropout = finetuning.run.seed_dropout
 
     def begin_step(seed: int, step: int) -> None:
         live.begin(step)
         seed_dropout(seed, step)
 
-    with patch.object(utils.run, "seed_dropout", begin_step):
+    with patch.object(finetuning.run, "seed_dropout", begin_step):
         _train(work, folder, "--max-steps 2")
     live.__exit__(None, None, None)
     return gather(live.most)[0]

@@ -10,14 +10,14 @@ from unittest.mock import patch
 
 from driver import run_alone, table_head, table_row
 
-import utils.run
+import finetuning.run
 
 import torch.nn.functional as F
 
 import GPT2_training
 import racing
-from utils import models
-from utils.data import Batch, Batches
+from finetuning import models
+from finetuning.data import Batch, Batches
 from utils.gradients import evaluating
 from utils.ranks import gather
 
@@ -65,7 +65,7 @@ def measure(order: str, argv: list[str]) -> list[dict[str, float]]:
     found: list[dict[str, float]] = []
     with (
         patch.object(GPT2_training, "Batches", _sorted_batches if order == "sorted" else Batches),
-        patch.object(utils.run, "evaluate", partial(_evaluate, found)),
+        patch.object(finetuning.run, "evaluate", partial(_evaluate, found)),
     ):
         racing.train_without_saving("gpt2", argv)
     return found

@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-import utils.run as run
-from utils.run.metrics import peak_memory
-from utils.run.output import Output
+import finetuning.run as run
+from finetuning.run.metrics import peak_memory
+from finetuning.run.output import Output
 
 import datasets
 import numpy as np
@@ -26,8 +26,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, DistributedSampler
 from transformers.trainer_pt_utils import DistributedLengthGroupedSampler
 
+from finetuning import data, models
 from launcher import SCRIPTS
-from utils import data, models
 from utils.quantization import import_bitsandbytes
 from utils.ranks import gather, host_group, make_mesh
 from works import AUTO_CLASSES

@@ -9,8 +9,8 @@ from driver import Case, each_outcome, table_head, table_row
 import torch
 import transformers
 
+from finetuning.models.flops import peak_flops
 from utils.mixed_precision import choose_precision
-from utils.models.flops import peak_flops
 
 PEERS = ["stock", "trainer", "compiled", "liger"]
 _COLUMNS = [

@@ -13,7 +13,7 @@ from typing import Any
 
 from driver import Case, run_cases
 
-from utils.run.launching import count_gpus
+from finetuning.run.launching import count_gpus
 
 import torch
 import transformers

@@ -22,12 +22,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers.models.auto import modeling_auto
 
 from export_checkpoint import export_checkpoint
+from finetuning.data import IGNORE, Batch
+from finetuning.data.batching import collate
+from finetuning.models.architectures import FLAT
 from launcher import SCRIPTS
 from make_tiny_model import make_tiny_model
-from utils.data import IGNORE, Batch
-from utils.data.batching import collate
 from utils.errors import UserError
-from utils.models.architectures import FLAT
 from utils.ranks import gather
 
 _KINDS = {

@@ -6,7 +6,7 @@ Launch it with `torchrun --nproc_per_node=8 BERT_training.py`, or with `python` 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-import utils.run as run  # First, so that Ctrl-C during the slow imports is one line.
+import finetuning.run as run  # First, so that Ctrl-C during the slow imports is one line.
 
 import numpy as np
 import torch
@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForMaskedLM, PreTrainedTokenizerBase
 
-from utils import data, models
+from finetuning import data, models
+from finetuning.data import Batch, Batches, Document, Example
+from finetuning.planner import Planner
 from utils.activation_checkpointing import checkpoint_activations
 from utils.checkpoint import TrainState
-from utils.data import Batch, Batches, Document, Example
 from utils.gradients import accumulate, clip_gradients, count_targets, decay_groups
 from utils.initialization import materializer
 from utils.loss import Loss
-from utils.planner import Planner
 from utils.ranks import make_mesh, say
 from utils.rate_limiter import limit_inflight_gathers
 from utils.wrapping import select_units

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-import utils.run as run  # First, so that Ctrl-C during the slow imports is one line.
+import finetuning.run as run  # First, so that Ctrl-C during the slow imports is one line.
 
 import numpy as np
 import torch
@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
-from utils import data, models
+from finetuning import data, models
+from finetuning.data import IGNORE, Batch, Batches, Document, Example
+from finetuning.planner import Planner
 from utils.activation_checkpointing import checkpoint_activations
 from utils.checkpoint import TrainState
-from utils.data import IGNORE, Batch, Batches, Document, Example
 from utils.gradients import accumulate, clip_gradients, count_targets, decay_groups
 from utils.initialization import materializer
 from utils.loss import Loss
-from utils.planner import Planner
 from utils.ranks import make_mesh, say
 from utils.rate_limiter import limit_inflight_gathers
 from utils.wrapping import select_units

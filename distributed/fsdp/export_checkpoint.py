@@ -7,21 +7,21 @@ import sys
 import tempfile
 from pathlib import Path
 
-from utils.run.checkpoints import find_damage, read_manifest
-from utils.run.flags import size_in_bytes
-from utils.run.folder import publish
-from utils.run.launching import quiet_libraries
+from finetuning.run.checkpoints import find_damage, read_manifest
+from finetuning.run.flags import size_in_bytes
+from finetuning.run.folder import publish
+from finetuning.run.launching import quiet_libraries
 
 import torch
 from safetensors import SafetensorError
 from torch.distributed.checkpoint import CheckpointException
 
+from finetuning.models import hub, lora, side_files
+from finetuning.models.export import Export, onto_base, skeleton_of
 from utils.adapters import is_adapter
 from utils.checkpoint import StoredWeights, read_weights
 from utils.errors import UserError
 from utils.mixed_precision import DTYPES
-from utils.models import hub, lora, side_files
-from utils.models.export import Export, onto_base, skeleton_of
 from utils.ranks import as_line, is_first, say, together
 
 

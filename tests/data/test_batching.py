@@ -9,9 +9,9 @@ from datasets import Dataset
 
 import BERT_training
 import GPT2_training
+from finetuning.data.batching import IGNORE, Batches, collate, collate_flat, deal_by_tokens
 from harness import before, losses, on_ranks, patch, read_log
 from samples import CPU
-from utils.data.batching import IGNORE, Batches, collate, collate_flat, deal_by_tokens
 
 
 def test_the_end_token_is_a_target_though_it_equals_the_padding():

@@ -13,6 +13,8 @@ import pyarrow.parquet
 import pytest
 import transformers
 
+from finetuning import data
+from finetuning.data import examples
 from harness import attempt_on_ranks, patch, read_log, run_script
 from reference import AUTO
 from runs import (
@@ -38,8 +40,6 @@ from samples import (
     tiny_model,
     tokenizer_with,
 )
-from utils import data
-from utils.data import examples
 from utils.errors import UserError
 
 
@@ -420,8 +420,8 @@ def _on_another_day(_):
     class Later(date):
         today = partial(date, 2031, 5, 6)
 
-    patch.setattr("utils.run.command.date", Later)
-    patch.setattr("utils.data.templates.date", Later)
+    patch.setattr("finetuning.run.command.date", Later)
+    patch.setattr("finetuning.data.templates.date", Later)
     patch.setattr(datasets.config, "HF_DATASETS_CACHE", f"{datasets.config.HF_DATASETS_CACHE}/new")
 
 

@@ -15,6 +15,8 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
+from finetuning.data import reading
+from finetuning.data.report import Report
 from harness import (
     Ranks,
 )
@@ -26,8 +28,6 @@ from samples import (
     saved,
     table,
 )
-from utils.data import reading
-from utils.data.report import Report
 from utils.errors import UserError
 
 

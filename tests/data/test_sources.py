@@ -15,10 +15,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from finetuning import data
+from finetuning.data.report import Report
+from finetuning.data.sources import choose_files
 from samples import JSONL, PAIRS, ROWS, jsonl, read, saved, table
-from utils import data
-from utils.data.report import Report
-from utils.data.sources import choose_files
 from utils.errors import UserError
 
 

@@ -15,11 +15,11 @@ import pytest
 import transformers
 
 import GPT2_training
+from finetuning import data
+from finetuning.data import corpus, reading
 from harness import ROOT, before, losses, on_ranks, read_log
 from runs import count_reads, examples_of
 from samples import HEAD, PLAIN, chat, jsonl, load, read, saved, template, tokenizer_with
-from utils import data
-from utils.data import corpus, reading
 from utils.errors import UserError
 
 

@@ -13,7 +13,7 @@ import zipfile
 from dataclasses import fields
 from functools import partial
 
-from utils.run.flags import CausalFlags, SummaryFlags
+from finetuning.run.flags import CausalFlags, SummaryFlags
 
 import pytest
 
@@ -129,7 +129,7 @@ def test_two_nodes_with_hybrid_sharding(lab, tmp_path):
 def _work_in_a_folder_of_one_s_own(folder, _):
     (folder / os.environ["RANK"]).mkdir()
     os.chdir(folder / os.environ["RANK"])
-    harness.patch.setattr("utils.run.folder._NFS_CACHE_SECONDS", 1)
+    harness.patch.setattr("finetuning.run.folder._NFS_CACHE_SECONDS", 1)
 
 
 def test_an_output_folder_that_is_not_shared_fails_early(lab, tmp_path):

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from functools import partial
 
-from utils.run import sharding as plan
+from finetuning.run import sharding as plan
 
 import pytest
 import torch
@@ -16,6 +16,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.utils.flop_counter import FlopCounterMode
 
+from finetuning.data.batching import collate
+from finetuning.models import cpu, flops
 from harness import before, before_each_step, cleanup, device_for, losses, on_ranks, patch, read_log
 from reference import check_parity, joined, local, watch
 from runs import exported
@@ -26,9 +28,7 @@ from samples import (
     open_tiny,
 )
 from utils import activation_checkpointing, mixed_precision
-from utils.data.batching import collate
 from utils.gradients import global_norm, local_gradients
-from utils.models import cpu, flops
 
 pytestmark = pytest.mark.deep
 

@@ -11,9 +11,9 @@ from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
-import utils.run
-from utils.run import launching
-from utils.run.output import Output
+import finetuning.run
+from finetuning.run import launching
+from finetuning.run.output import Output
 
 import pytest
 import torch
@@ -24,12 +24,12 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 import launcher
 import stand_in
 import works
+from finetuning.data import Batches
+from finetuning.models import attention
 from harness import attempt_on_ranks, before, before_each_step, cleanup, on_ranks, patch, read_log
 from reference import AUTO, check_parity
 from utils import gradients
-from utils.data import Batches
 from utils.errors import UserError
-from utils.models import attention
 
 
 @cache
@@ -48,7 +48,7 @@ def _on_the_stand_in(script, **card):
     events = stand_in.use_stand_in(script, **card)
     before_each_step(lambda _: events.append("step"))
     before(Batches, "_make", lambda *_: events.append("make batch"))
-    before(utils.run, "evaluate", lambda *_, **__: events.append("evaluate"))
+    before(finetuning.run, "evaluate", lambda *_, **__: events.append("evaluate"))
     before(Output, "log", lambda *_: events.append("report"))
     return events
 
@@ -250,7 +250,7 @@ def _slow_nfs(_):
         return exists(path) and not (stale and len(looks) < 60 and not looks.append(1))
 
     patch.setattr(Path, "exists", cached)
-    patch.setattr("utils.run.folder.time", SimpleNamespace(sleep=lambda _: None))
+    patch.setattr("finetuning.run.folder.time", SimpleNamespace(sleep=lambda _: None))
 
 
 def test_a_mount_that_caches_a_failed_lookup_for_a_minute_passes(lab):

@@ -4,20 +4,20 @@ import json
 import math
 from functools import cache
 
-from utils.run.summaries import rouge
+from finetuning.run.summaries import rouge
 
 import pytest
 import torch
 import transformers
 from rouge_score.rouge_scorer import RougeScorer
 
+from finetuning.data import batching
+from finetuning.models.generation import generate
 from harness import before, before_each_step, patch, read_log
 from reference import AUTO
 from samples import (
     edited_weights,
 )
-from utils.data import batching
-from utils.models.generation import generate
 
 LAYOUTS = [
     (1, ""),

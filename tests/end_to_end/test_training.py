@@ -8,7 +8,7 @@ import sys
 from argparse import Namespace
 from dataclasses import FrozenInstanceError
 
-from utils.run import Flags, parse_command, settle_flags_on_all_ranks
+from finetuning.run import Flags, parse_command, settle_flags_on_all_ranks
 
 import pytest
 import torch
@@ -17,6 +17,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import BERT_training
+from finetuning.data import report
+from finetuning.data.batching import IGNORE, collate
+from finetuning.models import cpu
 from harness import Ranks, before, losses, no_saves, on_ranks, patch, read_log
 from reference import AUTO, joined, local, stock_loss, watch
 from samples import (
@@ -26,9 +29,6 @@ from samples import (
 )
 from utils import ranks
 from utils.checkpoint import TrainState
-from utils.data import report
-from utils.data.batching import IGNORE, collate
-from utils.models import cpu
 
 STEP_ARGS = Namespace(device=CPU, ranks=2, sharding="full", grad_norm_type=2.0, max_grad_norm=0)
 

@@ -21,9 +21,9 @@ from dataclasses import dataclass
 from multiprocessing import connection
 from pathlib import Path
 
-import utils.run
-from utils.run import launching
-from utils.run.output import Output
+import finetuning.run
+from finetuning.run import launching
+from finetuning.run.output import Output
 
 import pytest
 import torch
@@ -203,7 +203,7 @@ def before_each_step(action):
     """`action` gets the TrainState, whose `step` is still the one before."""
     states = []
     before(Output, "__init__", lambda _, __, state, *___, **____: states.append(state))
-    before(utils.run, "seed_dropout", lambda *_: action(states[-1]))
+    before(finetuning.run, "seed_dropout", lambda *_: action(states[-1]))
 
 
 def no_export(_):
@@ -232,7 +232,7 @@ def run_file(path, *words):
     patch.setattr("sys.argv", [str(path), *map(str, words)])
     for name in ("init_process_group", "destroy_process_group"):
         patch.setattr(torch.distributed, name, lambda *_: None)
-    patch.setattr(utils.run, "launch", lambda main: main())
+    patch.setattr(finetuning.run, "launch", lambda main: main())
     runpy.run_path(str(path), run_name="__main__")
 
 

@@ -2,7 +2,7 @@
 
 from functools import cache, partial
 
-from utils.run.output import Output
+from finetuning.run.output import Output
 
 import pytest
 import torch
@@ -10,9 +10,9 @@ import transformers
 from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import pad_sequence
 
+from finetuning.data import batching
 from harness import before, before_each_step, cleanup, patch, read_log
 from utils import mixed_precision
-from utils.data import batching
 from utils.fsdp1 import plain_name
 
 AUTO = {

@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from safetensors.torch import load_file
 
+from finetuning.data import columns
 from harness import (
     attempt_on_ranks,
     before,
@@ -17,7 +18,6 @@ from harness import (
     run_script,
 )
 from reference import watch
-from utils.data import columns
 
 
 def count_reads(_):

@@ -17,12 +17,12 @@ from tokenizers.processors import TemplateProcessing
 import BERT_training
 import GPT2_training
 import T5_training
+from finetuning import data
+from finetuning.data import columns
+from finetuning.data.report import Report
+from finetuning.data.sources import choose_files
+from finetuning.models import open_model
 from reference import AUTO
-from utils import data
-from utils.data import columns
-from utils.data.report import Report
-from utils.data.sources import choose_files
-from utils.models import open_model
 
 PAIRS = [
     ("Café, “quoted”; and\na new line", 'He said "hi"'),

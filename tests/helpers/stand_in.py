@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from finetuning.models import attention
 from harness import cleanup, patch
-from utils.models import attention
 
 CARD = torch.device("meta")
 _READS = {"_local_scalar_dense", "nonzero", "equal", "is_nonzero", "masked_select"}
@@ -61,13 +61,13 @@ def use_stand_in(script, memory=80 * 2**30):
     """Returns the list of events, to which the caller may add its own."""
     events = []
     cleanup.enter_context(warnings.catch_warnings(action="ignore"))
-    patch.setattr("utils.run.command.choose_device", lambda _: CARD)
+    patch.setattr("finetuning.run.command.choose_device", lambda _: CARD)
     patch.setattr(script, "make_mesh", lambda *_, **__: _mesh())
-    patch.setattr("utils.run.output.make_mesh", lambda *_: _mesh())
+    patch.setattr("finetuning.run.output.make_mesh", lambda *_: _mesh())
     patch.setattr(script, "materializer", lambda *_, **__: lambda unit: None)
-    patch.setattr("utils.run.output.set_timeout", lambda *_: None)
+    patch.setattr("finetuning.run.output.set_timeout", lambda *_: None)
     for name in ("save_and_export", "save"):
-        patch.setattr(f"utils.run.output.Output.{name}", lambda _: None)
+        patch.setattr(f"finetuning.run.output.Output.{name}", lambda _: None)
 
     patch.setattr(torch, "meta", torch.cpu, raising=False)  # Where FSDP looks for streams.
     patch.setattr(torch.Tensor, "is_cuda", property(lambda x: x.is_meta), raising=False)

@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from export_checkpoint import export_checkpoint
+from finetuning.models import export
 from harness import (
     ROOT,
     SOURCE,
@@ -39,7 +40,6 @@ from samples import (
 )
 from utils import checkpoint
 from utils.errors import UserError
-from utils.models import export
 
 IDS = torch.tensor([[5, 6, 7]])
 
@@ -209,7 +209,7 @@ def test_the_adapter_is_written_before_a_merge_fails(lab):
 def _with_dead_adapters(_):
     """As version 1.1 had them."""
     patch.setattr(
-        "utils.models.lora.modules_called_on_text", lambda x: set(dict(x.named_modules()))
+        "finetuning.models.lora.modules_called_on_text", lambda x: set(dict(x.named_modules()))
     )
 
 

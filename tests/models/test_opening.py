@@ -9,13 +9,13 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from finetuning.models import kernels
 from harness import before_each_step
 from reference import AUTO, check_parity, local
 from samples import (
     edited_weights,
 )
 from utils.initialization import materializer
-from utils.models import kernels
 
 
 def test_fresh_weights_are_drawn_as_the_config_asks(lab, family):

@@ -6,11 +6,11 @@ import transformers
 
 import GPT2_training
 import stand_in
+from finetuning import models
+from finetuning.data.batching import collate, collate_flat
+from finetuning.models import attention, flops
 from harness import on_ranks
 from samples import CPU, tiny_model
-from utils import models
-from utils.data.batching import collate, collate_flat
-from utils.models import attention, flops
 
 TEXTS = [5, 6, 7, 8, 9, 10], [5, 6, 7, 11, 9], [12, 6], [5, 6, 7], [5, 6, 7, 11, 13]
 EXAMPLES = [GPT2_training.make_example({"input_ids": ids}, None) for ids in TEXTS]

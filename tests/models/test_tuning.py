@@ -3,7 +3,7 @@
 import os
 from functools import cache
 
-from utils.run.summaries import rouge
+from finetuning.run.summaries import rouge
 
 import peft
 import pytest
@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 from tokenizers.pre_tokenizers import ByteLevel
 
 from export_checkpoint import export_checkpoint
+from finetuning import models
+from finetuning.models import freezing
 from harness import (
     attempt_on_ranks,
     before,
@@ -25,8 +27,7 @@ from harness import (
 from reference import AUTO, joined, stock_loss, watch
 from runs import RUN, at, exported, resume, unbroken
 from samples import LORA, edited_copy, tiny_model
-from utils import checkpoint, models
-from utils.models import freezing
+from utils import checkpoint
 
 
 def _slow(script, families):

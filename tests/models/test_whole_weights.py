@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from utils.run import place_whole_weights
+from finetuning.run import place_whole_weights
 
 import pytest
 import torch

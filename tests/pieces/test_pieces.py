@@ -64,15 +64,16 @@ def test_each_piece_imports_only_torch_safetensors_and_small_siblings():
 def test_imports_point_one_way():
     folders = ["data", "models", "run", "planner"]
     for at, folder in enumerate(folders):
-        later = tuple(f"utils.{name}" for name in folders[at + 1 :])
-        for path in (SOURCE / "utils" / folder).glob("*.py"):
+        later = tuple(f"finetuning.{name}" for name in folders[at + 1 :])
+        for path in (SOURCE / "finetuning" / folder).glob("*.py"):
             assert not [name for name in _imports(path) if name.startswith(later)], path
 
 
 def test_no_file_uses_a_private_name_of_another():
     for path in SOURCE.rglob("*.py"):
         for name in _imports(path):
-            private = name.startswith("utils.") and name.rpartition(".")[2].startswith("_")
+            is_ours = name.startswith(("utils.", "finetuning."))
+            private = is_ours and name.rpartition(".")[2].startswith("_")
             assert not private or list(SOURCE.glob(name.replace(".", "/") + "*")), (path, name)
 
 
@@ -116,8 +117,7 @@ def test_the_tutorial_s_own_loop_resumes_with_its_scheduler_and_no_warning(tmp_p
 @pytest.mark.slow
 def test_the_tutorial_s_own_loop_runs_on_the_pieces_alone(tmp_path):
     _write_own_loop(tmp_path)
-    folders = shutil.ignore_patterns("data", "models", "planner", "run")
-    shutil.copytree(SOURCE / "utils", tmp_path / "utils", ignore=folders)
+    shutil.copytree(SOURCE / "utils", tmp_path / "utils")
     output = succeeds(command(*torchrun(2), "own_loop.py", 10, cwd=tmp_path))
     assert len(_steps(output)) == 10 and "Warning" not in output
 

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from finetuning.planner import advice
 from harness import attempt_on_ranks, before, before_each_step, on_ranks, patch, run_script
-from utils.planner import advice
 
 
 def _planned_peak(scratch, number):

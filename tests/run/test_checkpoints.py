@@ -12,9 +12,9 @@ from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
-import utils.run
-from utils.run import checkpoints, output
-from utils.run.output import Output
+import finetuning.run
+from finetuning.run import checkpoints, output
+from finetuning.run.output import Output
 
 import pytest
 import torch
@@ -22,6 +22,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from export_checkpoint import export_checkpoint
+from finetuning import models
 from harness import (
     Ranks,
     before,
@@ -36,7 +37,7 @@ from harness import (
 from make_tiny_model import make_tiny_model
 from reference import AUTO, local
 from runs import RUN, assert_same_end, at, copy_until, exported, saved_steps, unbroken
-from utils import checkpoint, models
+from utils import checkpoint
 from utils.errors import UserError
 
 
@@ -194,9 +195,9 @@ def test_all_damaged_or_a_newer_format_stops_the_run(lab):
 
 
 def _scripted_validation(script):
-    evaluate = utils.run.evaluate
+    evaluate = finetuning.run.evaluate
     patch.setattr(
-        utils.run, "evaluate", lambda s, *x: evaluate(s, *x) | {"loss": abs(s.step - 2.1)}
+        finetuning.run, "evaluate", lambda s, *x: evaluate(s, *x) | {"loss": abs(s.step - 2.1)}
     )
 
 
@@ -286,7 +287,7 @@ def test_async_saves_overlap_training_and_hold_their_own_step(lab):
 
 def _announce(flag, script):
     """Leave a file that names what the run is about to do."""
-    before(utils.run, "evaluate", lambda *_: flag.with_suffix(".evaluation").touch())
+    before(finetuning.run, "evaluate", lambda *_: flag.with_suffix(".evaluation").touch())
     before(Output, "_export", lambda *_: flag.with_suffix(".export").touch())
     before(checkpoint, "write_sharded", lambda *_: flag.with_suffix(".save").touch())
     before_each_step(lambda _: flag.with_suffix(".step").touch())

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from finetuning import run
 from harness import on_ranks, patch
-from utils import run
 
 
 @pytest.mark.parametrize(

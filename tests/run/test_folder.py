@@ -12,13 +12,14 @@ import time
 from functools import partial
 from types import SimpleNamespace
 
-import utils.run
-from utils.run import checkpoints
+import finetuning.run
+from finetuning.run import checkpoints
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from finetuning.data import columns
 from harness import (
     SOURCE,
     attempt_on_ranks,
@@ -48,7 +49,6 @@ from runs import (
 from samples import (
     edited_copy,
 )
-from utils.data import columns
 from utils.errors import UserError
 
 
@@ -56,7 +56,7 @@ def _failing_evaluation(script):
     def fail(*_, **__):
         raise UserError("the evaluation failed")
 
-    patch.setattr(utils.run, "evaluate", fail)
+    patch.setattr(finetuning.run, "evaluate", fail)
 
 
 def test_the_weights_are_on_disk_before_the_last_evaluation_fails(lab):
@@ -223,7 +223,7 @@ def _no_locks(number, _):
 
     # Only the output folder lacks locks. The cache of tokens is on another file system.
     without_locks = SimpleNamespace(**vars(fcntl) | {"flock": flock})
-    patch.setattr("utils.run.folder.fcntl", without_locks)
+    patch.setattr("finetuning.run.folder.fcntl", without_locks)
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
@@ -308,10 +308,12 @@ def test_a_weight_that_gets_no_gradient_resumes(lab, flags):
 
 
 def _loss_by_step(offset, script):
-    evaluate = utils.run.evaluate
+    evaluate = finetuning.run.evaluate
     scripted = {1: 5.0, 2: 4.0, 3: 7.5, 4: 7.0, 5: 6.5, 6: 8.0}
     patch.setattr(
-        utils.run, "evaluate", lambda s, *x: evaluate(s, *x) | {"loss": scripted[s.step] + offset}
+        finetuning.run,
+        "evaluate",
+        lambda s, *x: evaluate(s, *x) | {"loss": scripted[s.step] + offset},
     )
 
 
@@ -345,8 +347,10 @@ def test_an_evaluation_in_a_used_folder_leaves_both_results(lab):
 
 
 def _best_is_the_resumed_step(script):
-    evaluate = utils.run.evaluate
-    patch.setattr(utils.run, "evaluate", lambda s, *x: evaluate(s, *x) | {"loss": float(s.step)})
+    evaluate = finetuning.run.evaluate
+    patch.setattr(
+        finetuning.run, "evaluate", lambda s, *x: evaluate(s, *x) | {"loss": float(s.step)}
+    )
 
 
 def test_a_checkpoint_that_two_validation_sets_have_scored_competes_on_both(lab):

@@ -8,9 +8,9 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import utils.run
-from utils.run import checkpoints
-from utils.run import folder as folders
+import finetuning.run
+from finetuning.run import checkpoints
+from finetuning.run import folder as folders
 
 import pytest
 import torch
@@ -140,8 +140,10 @@ def _probed(family, argv, probe):
 
 
 def _scores(scores, _):
-    evaluate = utils.run.evaluate
-    patch.setattr(utils.run, "evaluate", lambda s, *x: evaluate(s, *x) | {"loss": scores[s.step]})
+    evaluate = finetuning.run.evaluate
+    patch.setattr(
+        finetuning.run, "evaluate", lambda s, *x: evaluate(s, *x) | {"loss": scores[s.step]}
+    )
     no_export(_)
 
 

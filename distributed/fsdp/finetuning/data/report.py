@@ -1,0 +1,126 @@
+"""What became of the data, and the progress of long work."""
+
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from tqdm import tqdm
+
+from utils.ranks import is_first
+
+_MOST_LOST = 0.01  # Of the rows, or of the targets.
+_MOST_UNKNOWN = 0.05  # Of the tokens.
+_MOST_LINES = 20
+_SECONDS_BETWEEN_LINES = 30
+
+
+@dataclass
+class Report:
+    """It is cached with the tokens, as JSON, so a second start prints and checks it too."""
+
+    kind: str = "text"  # text, pairs, chats, ids or own.
+    used_template: bool = False
+    files: list[tuple[str, int]] = field(default_factory=list)  # With their numbers of rows.
+    notes: list[str] = field(default_factory=list)
+    rows: int = 0
+    taken: int = 0
+    unwanted: int = 0  # Rows that are blank, or left out on purpose.
+    spoiled: int = 0  # Rows that are dropped, or lose what they depend on.
+    # For what happened to some rows: to how many, and the place of the first.
+    events: dict[str, tuple[int, str]] = field(default_factory=dict)
+    losses: dict[str, tuple[int, str]] = field(default_factory=dict)
+    targets: int = 0
+    cut_targets: int = 0  # By a limit that the user has not asked for.
+    unknown: dict[str, tuple[int, str]] = field(default_factory=dict)  # For tokens and targets.
+    known: dict[str, int] = field(default_factory=dict)
+    held_out: int | None = None  # So many examples at the end, or else some evenly spaced ones.
+    longest: int = 0
+    highest_id: int = 0
+    added_ids: list[int] = field(default_factory=list)  # Those of added tokens that the data has.
+    digest: str = ""
+
+    def note(self, line: str) -> None:
+        if len(self.notes) < _MOST_LINES and line not in self.notes:
+            self.notes.append(line)
+
+    def count(self, event: str, place: str, rows: int = 1) -> None:
+        add_up(self.events, event, place, rows)
+
+    def leave_out(self, event: str, place: str) -> None:
+        self.unwanted += 1
+        self.count(event, place)
+
+    def spoil(self, causes: Iterable[str], place: str, rows: int = 1) -> None:
+        self.spoiled += rows
+        for cause in causes:
+            add_up(self.losses, cause, place, rows)
+
+    def lines(self) -> list[str]:
+        lines = [f"file {path}: {rows:,} row(s)" for path, rows in self.files[:_MOST_LINES]]
+        if len(self.files) > _MOST_LINES:
+            lines.append(f"and {len(self.files) - _MOST_LINES:,} more file(s).")
+        lines += self.notes
+        lines.append(f"took {self.taken:,} of {self.rows:,} row(s).")
+        return lines + _describe(self.losses | self.events)[:_MOST_LINES]
+
+    def serious_losses(self) -> Iterable[str]:
+        wanted = self.rows - self.unwanted
+        if self.spoiled > _MOST_LOST * wanted:
+            causes = " ".join(_describe(self.losses)[:3])
+            yield f"{self.spoiled:,} of {wanted:,} rows would not be learned as they are. {causes}"
+        if self.cut_targets > _MOST_LOST * (self.targets + self.cut_targets):
+            share = self.cut_targets / (self.targets + self.cut_targets)
+            _, place = self.events[CUT]
+            yield (
+                f"{share:.0%} of the targets lie past the limit of {self.longest:,} tokens; first "
+                f"in {place}. Pass a --max-length, or shorten those rows."
+            )
+        for part, (count, place) in self.unknown.items():
+            share = count / (count + self.known[part])
+            if share > _MOST_UNKNOWN:
+                yield (
+                    f"{share:.0%} of the {part} are unknown to the tokenizer; first in {place}. "
+                    "Use a model that was trained on this language or script."
+                )
+
+
+CUT = "were cut to --max-length"
+
+
+def add_up(tally: dict[str, tuple[int, str]], what: str, place: str, number: int) -> None:
+    count, first_place = tally.get(what, (0, place))
+    tally[what] = count + number, first_place
+
+
+def _describe(tally: dict[str, tuple[int, str]]) -> list[str]:
+    """The commonest first. What follows a full stop in an entry is its advice."""
+    lines = []
+    for what, (count, place) in sorted(tally.items(), key=lambda entry: -entry[1][0]):
+        fact, _, advice = what.partition(". ")
+        lines.append(f"{count:,} row(s) {fact}; first in {place}. {advice}".strip())
+    return lines
+
+
+class _Lines(tqdm):
+    disable: bool
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None and self.n > self.initial:
+            with suppress(OSError):  # A closed pipe must not stop a run.
+                print(self, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if not self.disable and self.leave and self.n > self.last_print_n:
+            self.display()
+        self.disable = True
+
+
+def progress(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """On rank 0: a bar on a terminal, and in a log a plain line now and then."""
+    options = {"disable": not is_first(), "leave": False, **options}
+    if sys.stderr.isatty():
+        return tqdm(items, **options)
+    form = "{desc} {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+    return _Lines(items, bar_format=form, mininterval=_SECONDS_BETWEEN_LINES, miniters=1, **options)

@@ -1,0 +1,203 @@
+"""What is known of each architecture. tools/sweep.py checks all of it against the stock models."""
+
+from typing import Any, NamedTuple
+
+import transformers
+from torch import nn
+
+from utils.errors import UserError
+from utils.ranks import say
+
+# Dense, with attention that ours equals, and with work that flops.py counts rightly.
+PLAIN = {"gpt2", "bert", "t5", "mt5", "llama", "qwen2", "qwen3", "roberta", "xlm-roberta"}
+# Causal, with nothing but attention between tokens. Given each example's positions and our
+# attention, they compute the same on a flat batch, with or without a sliding window.
+FLAT = {
+    "gemma", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "ministral", "mistral",
+    "mixtral", "olmo2", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
+}  # fmt: skip
+OUR_ATTENTION = PLAIN | FLAT
+# Their logits come straight from one linear layer, which the chunked loss can stand in for.
+STRAIGHT_HEAD = PLAIN | {
+    "distilbert", "gemma", "gemma3_text", "gpt_neox", "mistral", "mixtral",
+    "modernbert", "olmo2", "phi3", "qwen2_moe", "qwen3_moe", "smollm3",
+}  # fmt: skip
+# They number their positions from after the padding token's id.
+_OFFSET_POSITIONS = {
+    "camembert", "data2vec-text", "esm", "ibert", "longformer", "luke", "mpnet", "roberta",
+    "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod",
+}  # fmt: skip
+_REFUSED = {
+    **dict.fromkeys(["encoder-decoder", "fsmt"], "which feeds its decoder in a way of its own"),
+    **dict.fromkeys(["cpmant", "prophetnet", "xlnet"], "which trains on a task of its own"),
+    **dict.fromkeys(["musicgen", "musicgen_melody", "trocr", "whisper"], "which is not for text"),
+    **dict.fromkeys(["reformer", "squeezebert"], "whose layers run in a way that FSDP cannot see"),
+}
+UNQUANTIZE = (
+    "FSDP trains whole ones: pass the model's bf16 release, or make one as docs/your-own-model.md "
+    "shows. Editing config.json does not restore them."
+)
+# Switches that change only what a forward pass returns, and the values that training needs.
+HARMLESS = {"return_dict": True, "output_attentions": False, "output_hidden_states": False}
+
+
+class _Kind(NamedTuple):
+    models: str
+    script: str
+
+
+_KINDS = {
+    "AutoModelForSeq2SeqLM": _Kind("encoder-decoders", "T5_training.py"),
+    "AutoModelForMaskedLM": _Kind("masked language models", "BERT_training.py"),
+    "AutoModelForCausalLM": _Kind("causal language models", "GPT2_training.py"),
+}
+
+
+def auto_class_name(config: Any) -> str | None:
+    """Which of the three scripts' Auto classes this model is made for, if any."""
+    seq2seq = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    if seq2seq and config.is_encoder_decoder:
+        return "AutoModelForSeq2SeqLM"
+    if seq2seq or config.is_encoder_decoder:
+        return None  # An audio model, or half a BART.
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if causal and (not masked or _causal_switch(config)):
+        return "AutoModelForCausalLM"
+    return "AutoModelForMaskedLM" if masked else None
+
+
+def _causal_switch(config: Any) -> str | None:
+    """The switch that makes an encoder causal, if it is on."""
+    return next((name for name in ("is_decoder", "causal") if getattr(config, name, False)), None)
+
+
+def predicts_tokens(model: Any) -> bool:
+    """Whether it has a language model's head, and not, say, a classifier's."""
+    return hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None
+
+
+def can_run_flat(model: Any) -> bool:
+    """Recurrent and convolutional layers, and ALiBi, would leak from one example to the next."""
+    config = model.config
+    kinds = set(getattr(config, "layer_types", None) or ())
+    return config.model_type in FLAT and kinds <= {"full_attention", "sliding_attention"}
+
+
+def check_config(config: Any, wanted: str) -> None:
+    """Refuse what would train on another task than the class `wanted`, or with another loss."""
+    if wanted in _KINDS:  # With any other class, the task is the caller's own.
+        _require_kind(config, wanted)
+    if reason := _REFUSED.get(config.model_type):
+        raise UserError(
+            f"{config.name_or_path} is of type {config.model_type}, {reason}. Pass another --model."
+        )
+    _refuse_switches(config, wanted)
+    for part in (config, config.get_text_config()):
+        for switch, rate in list(vars(part).items()):
+            if "layerdrop" in switch and rate:
+                say(f"{switch} is set to 0, since all ranks must run the same layers.")
+                setattr(part, switch, 0.0)
+
+
+def _require_kind(config: Any, wanted: str) -> None:
+    kind = auto_class_name(config)
+    if kind == wanted:
+        return
+    found = f"{config.name_or_path} is of type {config.model_type}"
+    if wanted == "AutoModelForMaskedLM" and _causal_switch(config):
+        found += f", with {_causal_switch(config)} set in its config.json"
+    fix = f"Run {_KINDS[kind].script}, or pass" if kind else "No script here trains it. Pass"
+    raise UserError(
+        f"{found}, but this script trains {_KINDS[wanted].models}. {fix} another --model."
+    )
+
+
+def _refuse_switches(config: Any, wanted: str) -> None:
+    name = config.name_or_path
+    text_config = config.get_text_config()
+    if any(getattr(part, "quantization_config", None) for part in (config, text_config)):
+        raise UserError(
+            f"{name} has a quantization_config, so its weights are quantized. {UNQUANTIZE}"
+        )
+    must_be_off = {
+        "output_router_logits": "its balancing loss would depend on how ranks share a batch",
+        "z_loss_coefficient": "these scripts do not add that loss",
+        "sparse_prediction": "these scripts pick the targets themselves",
+    }
+    must_be_on = []
+    if wanted == "AutoModelForMaskedLM":
+        must_be_off["is_causal"] = "tokens would see only those before them"
+    if wanted == "AutoModelForCausalLM":
+        must_be_off["use_bidirectional_attention"] = "tokens would see their own targets"
+        must_be_on.append("is_causal")
+        if config.model_type == "bert-generation":
+            must_be_on.append("is_decoder")
+
+    for switch, reason in must_be_off.items():
+        for part in (config, text_config):
+            if getattr(part, switch, None) not in (None, 0, "vision"):
+                raise UserError(
+                    f"{name} sets {switch}, but {reason}. Use a copy without it in config.json."
+                )
+    for switch in must_be_on:
+        if getattr(text_config, switch, True) is False:
+            raise UserError(f"{name} would see its own targets. Set {switch} in its config.json.")
+
+
+def check_model(model: nn.Module) -> None:
+    if empty := [name for name, weight in model.named_parameters() if not weight.numel()]:
+        raise UserError(f"{empty[0]} is empty, which FSDP cannot shard. Check the config's sizes.")
+    for name, module in model.named_modules():
+        if name.endswith(".experts") and isinstance(module, nn.ModuleList | nn.ModuleDict):
+            raise UserError(
+                f"{type(model).__name__} keeps each expert in a module of its own, so ranks would "
+                "reduce the gradients of different ones. Pass another --model."
+            )
+
+
+def positions(config: Any) -> int | None:
+    """The longest input, if the config says."""
+    limit = 0
+    for name in ("max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len"):
+        limit = limit or getattr(config.get_text_config(), name, None) or 0
+    if config.model_type in _OFFSET_POSITIONS:
+        limit -= (config.pad_token_id or 0) + 1
+    return limit if limit > 0 else None
+
+
+def input_length(config: Any, wanted: int | None, usual: int, flag: str = "--max-length") -> int:
+    """`wanted`, if the model can take it. Without it `usual`, or the model's limit if lower."""
+    limit = positions(config)
+    if wanted and limit and wanted > limit:
+        raise UserError(
+            f"{flag} {wanted} is beyond the {limit} positions of "
+            f"{config.name_or_path}. Pass {limit} or less."
+        )
+    return wanted or min(usual, limit or usual)
+
+
+def default_prefix(config: Any) -> str:
+    """T5 was trained with one; BART and mT5 were not."""
+    return "summarize: " if config.model_type == "t5" else ""
+
+
+def find_blocks(model: nn.Module) -> tuple[type[nn.Module], ...]:
+    """The classes of the layers: the members of the outermost lists of modules.
+
+    `_no_split_modules` is missing from some models, and names embeddings in others.
+    """
+    found: list[type[nn.Module]] = []
+    for child in model.children():
+        if not isinstance(child, nn.ModuleList):
+            found += find_blocks(child)
+            continue
+        found += [type(member) for member in child if _is_layer(member)]
+        if any(isinstance(member, nn.ModuleList) for member in child):
+            found += find_blocks(child)
+    return tuple(dict.fromkeys(found))
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """It has parts, and is not one of PyTorch's own containers."""
+    return bool(list(module.children())) and not type(module).__module__.startswith("torch.")

@@ -1,0 +1,225 @@
+"""Attention and its mask, as transformers calls them: without a wait for the GPU, and flat."""
+
+import inspect
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+
+from utils.errors import UserError
+from utils.ranks import together
+
+from ..data.batching import Sharing
+from . import cpu
+
+ATTENTION = "fsdp_examples"
+T5_ATTENTION = "T5Attention", "MT5Attention"
+_VARLEN_SHARES_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # From torch 2.12.
+
+
+@dataclass(frozen=True)
+class FlatLayout:
+    """What attention must know of a flat batch, beside its borders.
+
+    Compiled code must not look at `lengths`, or each number of examples would compile anew.
+    """
+
+    lengths: list[int]
+    sharing: Sharing | None = None
+
+
+def attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    sliding_window: int | None = None,
+    flat_layout: FlatLayout | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """The inputs are rows x heads x tokens x width, and the output has heads and tokens swapped."""
+    if mask is not None and mask.dtype == torch.int32:  # The borders of a flat batch.
+        if flat_layout is None:
+            raise UserError("a flat batch must go through summed_cross_entropy or target_logits.")
+        sharing = flat_layout.sharing
+        if sharing:  # The kernels take whole examples.
+            query, key, value = (_spread(tensor, sharing) for tensor in (query, key, value))
+        if _flash_can_run(query) and not dropout:
+            output = _varlen(query, key, value, mask.flatten(), scaling, sliding_window)
+        else:
+            output = _each_example(query, key, value, flat_layout, dropout, scaling, sliding_window)
+        if sharing:
+            output = output.index_select(1, sharing.kept)
+        return output, None
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if position_bias is not None:  # T5's, into which `fold_mask_into_bias` has put the future.
+        crosses_stacks = module.is_decoder and not module.is_causal  # Then it is all zeros.
+        mask = mask if crosses_stacks else _add_bias(mask, position_bias)
+        causal = False
+    # The length comes first: compiled, it is a symbol, and SDPA takes only a real bool.
+    causal = query.shape[2] > 1 and causal and mask is None
+    output = _sdpa(query, key, value, mask, dropout, scaling, causal=causal)
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _spread(tensor: Tensor, sharing: Sharing) -> Tensor:
+    """With each token's heads side by side in memory, as the model made them."""
+    return tensor.transpose(1, 2).index_select(1, sharing.spread).transpose(1, 2)
+
+
+def _sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    scale: float | None,
+    *,
+    causal: bool,
+) -> Tensor:
+    # Of a GPU's fused kernels, only flash lets queries share keys. The rest would hold all scores.
+    needs_copies = query.is_cuda and not (mask is None and _flash_can_run(query))
+    if needs_copies:
+        key, value = _for_each_head(query, key, value)
+    kernel = cpu.attention if query.is_cpu else F.scaled_dot_product_attention
+    shares_heads = key.shape[1] != query.shape[1]
+    return kernel(
+        query, key, value, mask, dropout, is_causal=causal, scale=scale, enable_gqa=shares_heads
+    )
+
+
+def _for_each_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    copies = query.shape[1] // key.shape[1]
+    if copies == 1:
+        return key, value
+    return key.repeat_interleave(copies, dim=1), value.repeat_interleave(copies, dim=1)
+
+
+def _flash_can_run(query: Tensor) -> bool:
+    width = query.shape[-1]
+    if not query.is_cuda or query.dtype == torch.float32 or width % 8:
+        return False
+    card = torch.cuda.get_device_capability()
+    # The backward pass of wider heads needs the shared memory of a data-center card.
+    return card >= (8, 0) and width <= (256 if card[1] == 0 else 192)
+
+
+def _varlen(
+    query: Tensor, key: Tensor, value: Tensor, borders: Tensor, scale: Any, window: int | None
+) -> Tensor:
+    """One kernel for all examples."""
+    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
+    if _VARLEN_SHARES_HEADS:
+        options["enable_gqa"] = True
+    else:
+        key, value = _for_each_head(query, key, value)
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    longest = len(query)  # A bound will do, and this one compiles nothing anew.
+    output: Any = varlen_attn(query, key, value, borders, borders, longest, longest, **options)
+    return output[None]
+
+
+@torch.compiler.disable  # It looks at the lengths.
+def _each_example(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: FlatLayout,
+    dropout: float,
+    scale: float | None,
+    window: int | None,
+) -> Tensor:
+    outputs = []
+    parts = [tensor.split(layout.lengths, dim=2) for tensor in (query, key, value)]
+    for length, query, key, value in zip(layout.lengths, *parts, strict=True):
+        mask = None
+        if window and length > window:
+            mask = query.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+        output = _sdpa(query, key, value, mask, dropout, scale, causal=mask is None)
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1)
+
+
+def check_flat_attention(config: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """Hold the GPU's kernel for flat batches to one call for each example, in both passes."""
+    heads = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    shared = getattr(config, "num_key_value_heads", None) or heads
+    layout = FlatLayout(lengths=[1, 200, 7, 131])
+    borders = torch.tensor([0, *layout.lengths], device=device).cumsum(0).int()
+    random = torch.Generator().manual_seed(0)
+    *inputs, gradient = (
+        torch.randn(1, sum(layout.lengths), count, width, generator=random).to(device, dtype)
+        for count in (heads, shared, shared, heads)
+    )
+    inputs = [tensor.transpose(1, 2).requires_grad_() for tensor in inputs]
+    query, key, value = inputs
+    failure = "flat batches fail on this GPU: {}. Pass --no-flat."
+    with together(failure, catch=RuntimeError):
+        for window in (None, 5) if _flash_can_run(query) else ():
+            results = []
+            fused = _varlen(query, key, value, borders, None, window)
+            for output in (fused, _each_example(query, key, value, layout, 0.0, None, window)):
+                results.append([output, *torch.autograd.grad(output, inputs, gradient)])
+            for ours, plain in zip(*results, strict=True):
+                if not (ours - plain).float().norm() < 0.02 * plain.float().norm():
+                    raise RuntimeError("varlen_attn differs from plain attention")
+
+
+def no_padding(input_ids: Tensor) -> Tensor:
+    """A mask of all ones that shows as such in its strides, with no look at its values.
+
+    Given no mask at all, transformers waits for the GPU to learn whether rows hold several texts.
+    """
+    return input_ids.new_ones((), dtype=torch.bool).expand_as(input_ids)
+
+
+def make_mask(mask_function: Any, attention_mask: Tensor | None = None, **rest: Any) -> Any:
+    """Skip transformers' look at the mask's values, which waits for the GPU."""
+    if attention_mask is not None and not any(attention_mask.stride()):  # From `no_padding`.
+        attention_mask = None
+    if mask_function is not masking_utils.bidirectional_mask_function:
+        return masking_utils.sdpa_mask(
+            mask_function=mask_function, attention_mask=attention_mask, **rest
+        )
+    if attention_mask is None:
+        return None
+    added = torch.full_like(attention_mask, cpu.lowest(rest["dtype"]), dtype=rest["dtype"])
+    return added.masked_fill_(attention_mask, 0)[:, None, None, :]
+
+
+def fold_mask_into_bias(module: Any) -> None:
+    """T5's position bias is made once a stack, so that is where it can hide the future too."""
+    module.compute_bias = MethodType(_t5_bias, module)
+
+
+def _t5_bias(module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    bias = type(module).compute_bias(module, *args, **kwargs).contiguous()
+    if not module.is_causal:
+        return bias
+    first_hidden = 1 + kwargs.get("past_seen_tokens", 0)
+    future = torch.ones_like(bias[0, 0], dtype=torch.bool).triu(first_hidden)
+    return bias.masked_fill(future, cpu.lowest(bias.dtype))
+
+
+def _add_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
+    if mask is None:
+        return bias
+    if mask.dtype == torch.bool:
+        return torch.where(mask, bias, cpu.lowest(bias.dtype))
+    return bias + mask
+
+
+AttentionInterface.register(ATTENTION, attend)
+AttentionMaskInterface.register(ATTENTION, make_mask)

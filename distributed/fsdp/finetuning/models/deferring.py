@@ -1,0 +1,89 @@
+"""Put off the copies that `from_pretrained` makes, until a weight's unit is sharded.
+
+A weight that is used as it is stored stays memory-mapped. One that transformers has to build, as
+by stacking a layer's experts or by a cast, would be whole in every rank's private memory. Here it
+is a `DeferredWeight` instead.
+"""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# PyTorch's documented way to see each operation, though its module's name is private.
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from utils.initialization import defer, empty_off_the_heap
+
+_aten = torch.ops.aten
+_COPIES = {_aten.cat.default, _aten.stack.default, _aten.clone.default, _aten._to_copy.default}
+
+
+def load_deferred(from_pretrained: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """Returns the model, and transformers' report on its weights."""
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # A mode sees only its own thread.
+    deferring = _Deferring()
+    with deferring:
+        model, report = from_pretrained(*args, output_loading_info=True, **options)
+    for weight in model.parameters():
+        if deferring.has_recipe(weight):
+            defer(weight, read=partial(deferring.build, weight.data))
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, deferring.build(buffer))
+    return model, report
+
+
+class _Deferring(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        # By storage, so that views of a placeholder find its recipe too.
+        self._recipes: dict[torch.UntypedStorage, Callable[[], Tensor]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view or func is _aten._unsafe_view.default:
+            return func(*args, **kwargs)
+        if func in _COPIES and self._comes_from_a_file(args[0]):
+            on_meta = kwargs | {"device": "meta"} if "device" in kwargs else kwargs
+            placeholder = func(*_each(_without_values, args), **on_meta)
+            recipe = partial(self._copy, func, args, kwargs, like=_without_values(placeholder))
+            self._recipes[placeholder.untyped_storage()] = recipe
+            return placeholder
+        if func._schema.is_mutable and args and self.has_recipe(args[0]):
+            raise NotImplementedError(f"loading changes a converted weight in place, by {func}")
+        return func(*_each(self.build, args), **kwargs)
+
+    def has_recipe(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and value.untyped_storage() in self._recipes
+
+    def build(self, tensor: Tensor) -> Tensor:
+        if not self.has_recipe(tensor):
+            return tensor
+        whole = self._recipes[tensor.untyped_storage()]()
+        return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def _comes_from_a_file(self, inputs: Tensor | list[Tensor]) -> bool:
+        first = inputs if isinstance(inputs, Tensor) else inputs[0]
+        is_mapped = not first.untyped_storage().resizable()
+        return is_mapped or self.has_recipe(first)
+
+    def _copy(self, func: Any, args: Any, kwargs: dict[str, Any], like: Tensor) -> Tensor:
+        result = empty_off_the_heap(like.shape, like.dtype).as_strided(like.shape, like.stride())
+        inputs = _each(self.build, args)
+        if func in (_aten.cat.default, _aten.stack.default):
+            return func.overloadpacket.out(*inputs, **kwargs, out=result)
+        return result.copy_(inputs[0])
+
+
+def _without_values(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _each(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_each(change, item) for item in value]
+    return change(value) if isinstance(value, Tensor) else value

@@ -1,0 +1,115 @@
+"""Reach a model's files, in a folder or on the hub."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import transformers
+from huggingface_hub import try_to_load_from_cache
+
+from utils.errors import UserError
+from utils.ranks import local_rank, together
+
+from .architectures import HARMLESS
+
+
+def cannot_load(name: str) -> str:
+    advice = "Pass a hub id, or a folder with config.json and weights."
+    return f"cannot load --model {name}: {{}}. {advice}"
+
+
+def read_config(name: str) -> Any:
+    """For an adapter, that of its base. Every rank makes the call."""
+    if adapter := read_adapter_settings(name):
+        name = adapter["base_model_name_or_path"]
+
+    def load(**options: Any) -> Any:
+        if name.startswith(("/", ".")) and not Path(name).is_dir():
+            raise FileNotFoundError("no such folder")
+        return load_config(name, **options)
+
+    return load_in_turns(name, load, failure=cannot_load(name))
+
+
+def read_adapter_settings(name: str) -> dict[str, Any] | None:
+    """If `name` is an adapter's folder, its adapter_config.json. Every rank makes the call."""
+    path = Path(name, "adapter_config.json")
+    with together(f"cannot read {path}: {{}}. Mend it.", catch=Exception):
+        settings = json.loads(path.read_text()) if path.is_file() else None
+        if settings is not None and not (
+            settings.get("r") and settings.get("base_model_name_or_path")
+        ):
+            raise ValueError("it needs LoRA's r, and a base_model_name_or_path")
+    return settings
+
+
+def load_config(name: str | Path, **options: Any) -> Any:
+    config = transformers.AutoConfig.from_pretrained(
+        name, trust_remote_code=False, attn_implementation=None, **options
+    )
+    for part in (config, config.get_text_config()):
+        part.update(HARMLESS)
+        vars(part).pop("gradient_checkpointing", None)  # --activation-checkpointing decides that.
+    return config
+
+
+def load_tokenizer(name: str | Path, **options: Any) -> Any:
+    # Where mistral-common is installed, it would stand in, with no template and no Rust side.
+    return transformers.AutoTokenizer.from_pretrained(
+        name, trust_remote_code=False, mistral_format=False, **options
+    )
+
+
+def load_in_turns(name: str, load: Callable[..., Any], failure: str) -> Any:
+    """One rank a node asks the hub, which limits its calls. The others then read the cache.
+
+    `load` takes `local_files_only`, and `failure` has `{}` where the cause goes.
+    """
+    # Or a model with only a .bin file starts a second download, of a converted copy.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    goes_first = local_rank() == 0 or Path(name).is_dir()
+    with together(failure, catch=Exception):
+        if goes_first:
+            loaded = _with_whole_message(load, failure, local_files_only=False)
+    with together(failure, catch=Exception):
+        if not goes_first:
+            loaded = load(local_files_only=True)
+    return loaded
+
+
+def _with_whole_message(load: Callable[..., Any], failure: str, **options: Any) -> Any:
+    """The hub says only in a second line where to ask for access."""
+    try:
+        return load(**options)
+    except OSError as error:
+        cause = " ".join(str(error).strip().splitlines()[:2]).rstrip(".")
+        raise UserError(failure.replace("{}", cause)) from error
+
+
+def local_file(name: str, file: str) -> Path | None:
+    """One of a model's files, if it is on this node."""
+    path = Path(name, file) if _is_local(name) else try_to_load_from_cache(name, file)
+    if isinstance(path, str | Path) and Path(path).exists():
+        return Path(path)
+    return None
+
+
+def _is_local(name: str) -> bool:
+    return os.path.isabs(name) or os.path.isdir(name)
+
+
+def is_checkpoint(name: str | Path) -> bool:
+    return os.path.exists(os.path.join(name, "manifest.json"))
+
+
+def local_folder(name: str) -> Path | None:
+    config = local_file(name, "config.json")
+    return config.parent if config else None
+
+
+def hub_revision(name: str) -> str | None:
+    """The commit of a hub model, after which the cache names its folder."""
+    folder = local_folder(name)
+    return folder.name if folder and not _is_local(name) else None

@@ -1,0 +1,242 @@
+"""Open a model without holding it whole."""
+
+import copy
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from logging.handlers import BufferingHandler
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from utils.checkpoint import StoredWeights
+from utils.errors import UserError
+from utils.initialization import defer, draw_fresh
+from utils.ranks import local_rank, say, together
+
+from . import architectures, lora, side_files
+from .architectures import UNQUANTIZE
+from .attention import ATTENTION
+from .deferring import load_deferred
+from .freezing import freeze
+from .head import use_chunked_loss
+from .hub import (
+    cannot_load,
+    is_checkpoint,
+    load_in_turns,
+    local_file,
+    read_adapter_settings,
+    read_config,
+)
+from .kernels import fuse_kernels
+from .meta import modules_called_on_text
+
+
+class Trained(NamedTuple):
+    """Which weights learn. By default, all."""
+
+    lora_rank: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: Sequence[str] | None = None
+    freeze: Sequence[str] | None = None
+    quantize_on: torch.device | None = None  # Where the frozen weights are brought to 4 bits.
+    may_start_fresh: bool = False  # Even the layers that the model's files lack.
+
+
+def open_model(
+    auto: Any,
+    name: str,
+    seed: int,
+    empty: bool,
+    trained: Trained | None = None,
+    *,
+    shapes_only: bool = False,
+    **config_changes: Any,
+) -> Any:
+    """The model, with weights memory-mapped from its files or, if `empty`, on the meta device.
+
+    Neither takes private memory. `auto` is a class of transformers, such as AutoModelForCausalLM.
+    `shapes_only` gives the same model as without it, but on the meta device, and reads no weights.
+    """
+    if is_checkpoint(name) and trained is None:
+        raise UserError(
+            f"the run's first model is gone, and its checkpoint {name} stands in only for the "
+            "model that is trained. Pass --model with the first one's new place."
+        )
+    trained = trained or Trained()
+    given = name
+    if adapter := read_adapter_settings(name):
+        name = adapter["base_model_name_or_path"]
+    config = read_config(name)
+    config.update(config_changes)
+    architectures.check_config(config, auto.__name__)
+    source = copy.deepcopy(config)
+    settings = {}
+    if config.model_type in architectures.OUR_ATTENTION:
+        settings["attn_implementation"] = ATTENTION
+    with together():
+        if local_rank() == 0 and not shapes_only:
+            side_files.fetch(name)
+
+    torch.manual_seed(seed)  # All ranks draw the same for weights not in the file.
+    with _showing_warnings():
+        if empty or shapes_only or is_checkpoint(name):
+            with together(cannot_load(name), catch=Exception):
+                model = _skeleton(auto, config, **settings)
+        else:
+            model = _pretrained(auto, name, config, settings, trained)
+        if model.can_generate() and (file := local_file(given, "generation_config.json")):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
+    if is_checkpoint(name):
+        _take_from_checkpoint(model, name)
+    elif shapes_only and not empty:
+        _untie_as_in_the_files(model)
+    architectures.check_model(model)
+    _say_what_is_left_out(source, model)
+    model.config.architectures = [type(model).__name__]
+    model.config.dtype = source.dtype or model.config.dtype  # The export's, by default.
+
+    if adapter:
+        lora.load_adapter(model, given, adapter)
+    elif trained.lora_rank:
+        lora.add_lora(model, trained.lora_rank, trained.lora_alpha, trained.lora_targets)
+    if trained.quantize_on:
+        lora.quantize_base(model, trained.quantize_on)
+    for pattern in trained.freeze or ():
+        freeze(model, pattern)
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise UserError("--freeze leaves nothing to train. Use a narrower pattern.")
+    fuse_kernels(model)
+    use_chunked_loss(model)
+    return model
+
+
+def _skeleton(auto: Any, config: Any, **settings: Any) -> Any:
+    # A model's own class has only the private method, which the Auto classes call.
+    from_config = auto.from_config if hasattr(auto, "from_config") else auto._from_config
+    with torch.device("meta"):
+        return from_config(config, dtype=torch.float32, **settings)
+
+
+def _pretrained(
+    auto: Any, name: str, config: Any, settings: dict[str, Any], trained: Trained
+) -> Any:
+    load = partial(
+        load_deferred,
+        auto.from_pretrained,
+        name,
+        config=config,
+        dtype="auto",  # The file's own: a cast here would copy the whole model.
+        use_kernels=False,  # The hub's would replace ours at each train() and eval().
+        **settings,
+    )
+    model, report = load_in_turns(name, load, failure=cannot_load(name))
+    for unused in sorted(report["unexpected_keys"]):
+        if re.search(r"scale(s|_inv)?$|_blocks$|\.q(weight|zeros)$", unused):
+            raise UserError(f"{name} holds quantized weights, as {unused} shows. {UNQUANTIZE}")
+    if missing := sorted(report["missing_keys"]):
+        _check_missing(model, missing, sorted(report["unexpected_keys"]), trained)
+    _widen_buffers(model, auto, config)
+    return model
+
+
+def _check_missing(model: Any, missing: list[str], unused: list[str], trained: Trained) -> None:
+    """A fresh head is fine. Fresh layers would pass for a pretrained model, and be none."""
+    name = model.config.name_or_path
+    if trained.lora_rank:
+        raise UserError(f"{name} lacks {missing[0]}, which LoRA would not train. Drop --lora-rank.")
+    blocks = architectures.find_blocks(model)
+    outer = [part for part in model.modules() if isinstance(part, blocks)]
+    needed = {part for one in [*outer, model.get_input_embeddings()] for part in one.modules()}
+    live = modules_called_on_text(model)
+    for weight in missing:
+        owner = weight.rpartition(".")[0]
+        if owner in live and model.get_submodule(owner) in needed and not trained.may_start_fresh:
+            instead = f", and has unknown weights such as {unused[0]}" if unused else ""
+            raise UserError(
+                f"{name} lacks {weight}{instead}. Save the model with save_pretrained, outside "
+                "of any wrapper, or pass --from-scratch."
+            )
+    say(f"{len(missing)} weight(s) start fresh, such as {missing[0]}.")
+
+
+def _take_from_checkpoint(model: Any, folder: str) -> None:
+    """For a resume whose source is gone. Each weight is read when its unit is sharded."""
+    stored = StoredWeights(folder)
+    taken = set()
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        if name not in stored.blanks:
+            continue  # A further name of a tied weight.
+        if weight in taken:  # It was not tied after all, as in Flan-T5.
+            weight = torch.nn.Parameter(torch.empty_like(weight))
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, weight)
+        defer(weight, read=partial(_read_stored, stored, name))
+        taken.add(weight)
+
+
+def _read_stored(stored: StoredWeights, name: str) -> torch.Tensor:
+    return stored.read([name])[name]
+
+
+def _widen_buffers(model: Any, auto: Any, config: Any) -> None:
+    """Constants that are in no file, such as Gemma's embedding scale, were made in its type too."""
+    narrow = {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        if buffer.dtype in (torch.float16, torch.bfloat16)
+    }
+    if not narrow:
+        return
+    stored = model.state_dict()
+    skeleton = _skeleton(auto, copy.deepcopy(config))
+    with torch.random.fork_rng(devices=[]):  # Drawing seeds anew, and adapters are still to draw.
+        for name, buffer in narrow.items():
+            buffer.data = buffer.float() if name in stored else draw_fresh(skeleton, name, seed=0)
+
+
+def _say_what_is_left_out(source: Any, model: Any) -> None:
+    """An Auto class may take only the text part of a model that also sees or hears."""
+    parts = [part for part in source.sub_configs if part not in model.config.sub_configs]
+    parts = [part for part in parts if getattr(source, part, None) and part != "text_config"]
+    if parts:
+        say(
+            f"Only the text part of {source.name_or_path} is trained and exported, "
+            f"without its {', '.join(parts)}. Load the export, or the base of an adapter, as "
+            f"{type(model).__name__}."
+        )
+
+
+@contextmanager
+def _showing_warnings() -> Iterator[None]:
+    """What transformers says of a config, once. Its report on the weights is ours to give."""
+    logger = logging.getLogger("transformers")
+    usual_level = logger.level
+    usual_handlers = logger.handlers
+    heard = BufferingHandler(capacity=1000)
+    logger.handlers = [heard]
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.handlers = usual_handlers
+        logger.setLevel(usual_level)
+    for message in dict.fromkeys(record.getMessage().strip() for record in heard.buffer):
+        if not re.search("LOAD REPORT|to tie|generation flags", message):
+            say(f"warning: transformers says: {message.splitlines()[0]}")
+
+
+def _untie_as_in_the_files(model: Any) -> None:
+    """For a skeleton. transformers ties the head of every T5, and learns better only in loading."""
+    if "t5" not in model.config.model_type:
+        return
+    path = local_file(model.config.name_or_path, "config.json")
+    saved = json.loads(path.read_text()) if path else {}
+    head = model.get_output_embeddings()
+    if head and False in (saved.get("tie_word_embeddings"), saved.get("scale_decoder_outputs")):
+        separate = torch.empty_like(head.weight)
+        head.weight = torch.nn.Parameter(separate, requires_grad=head.weight.requires_grad)

@@ -1,0 +1,168 @@
+"""Open a model's tokenizer, with the special tokens that the model's kind of training needs."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from utils.errors import UserError
+from utils.ranks import say
+
+from ..data import Splits, frame
+from ..data.templates import end_ids, model_stop_ids, template_of
+from . import lora
+from .architectures import auto_class_name
+from .hub import load_in_turns, load_tokenizer
+
+_FRAMING = "bos", "eos", "unk", "sep", "pad", "cls", "mask"
+
+
+def open_tokenizer(name: str, vocab_size: int) -> Any:
+    def load(**options: Any) -> Any:
+        tokenizer = load_tokenizer(name, **options)
+        # Without its files, transformers makes up a tokenizer of little but special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise ValueError("it has no vocabulary")
+        # Added tokens may lie beyond the model's, as bart-large-cnn's <mask> does.
+        beyond = set(range(vocab_size, tokenizer.vocab_size))
+        if beyond - tokenizer.added_tokens_decoder.keys():
+            raise ValueError(f"it has {len(tokenizer)} tokens, and the model only {vocab_size}")
+        return tokenizer
+
+    advice = "Save the model's tokenizer beside its config."
+    return load_in_turns(name, load, failure=f"cannot load the tokenizer of {name}: {{}}. {advice}")
+
+
+def tokenizer_for(
+    model: Any, name: str, chat_template: str | None = None, language: str | None = None
+) -> Any:
+    """`chat_template` is the text of one, to take the place of the tokenizer's own."""
+    config = model.config.get_text_config()
+    if (
+        Path(name, "adapter_config.json").exists()
+        and not Path(name, "tokenizer_config.json").exists()
+    ):
+        name = model.config.name_or_path  # That of its base.
+    tokenizer = open_tokenizer(name, config.vocab_size)
+    if chat_template:
+        tokenizer.chat_template = chat_template
+    if language != "own" and (language or hasattr(tokenizer, "src_lang")):
+        _set_language(model, tokenizer, language)
+
+    def require(token: str, stand_in: str | None) -> None:
+        if getattr(tokenizer, token):
+            return
+        if not stand_in:
+            raise UserError(
+                f"the tokenizer of {name} has no {token}. Name one in its tokenizer_config.json."
+            )
+        setattr(tokenizer, token, stand_in)
+
+    if auto_class_name(model.config) == "AutoModelForMaskedLM":
+        if len(tokenizer) > config.vocab_size:  # Masking draws from all of them.
+            raise UserError(f"{name} has fewer tokens than its tokenizer. Resize its embeddings.")
+        require("cls_token", stand_in=tokenizer.bos_token)
+        require("sep_token", stand_in=tokenizer.eos_token)
+        require("mask_token", stand_in=None)
+    else:
+        in_config = tokenizer.convert_ids_to_tokens(end_ids(config, tokenizer))
+        require("eos_token", stand_in=tokenizer.sep_token or next(iter(in_config), None))
+    return tokenizer
+
+
+def _set_language(model: Any, tokenizer: Any, language: str | None) -> None:
+    """mBART, NLLB and M2M-100 tag each text with its language, which by default is English."""
+    if not hasattr(tokenizer, "src_lang"):
+        raise UserError("this model's tokenizer tags no language. Drop --language.")
+    codes = list(getattr(tokenizer, "lang_code_to_id", None) or tokenizer.extra_special_tokens)
+    if language not in codes:
+        examples = [code for code in codes if str(code).startswith(("en", "fr"))][:4]
+        raise UserError(f"pass --language with the code of the data's, such as one of {examples}.")
+    tokenizer.src_lang = tokenizer.tgt_lang = language
+    opening, closing = frame(tokenizer, target=True)
+    if opening:  # A summary begins with its tag, which generation must then write first.
+        model.generation_config.forced_bos_token_id = opening[0]
+    else:
+        model.generation_config.decoder_start_token_id = closing[-1]
+
+
+def fit_to_tokens(
+    model: Any,
+    tokenizer: Any,
+    splits: Splits,
+    units: list[nn.Module],
+    resumed: Path | None,
+    *,
+    allow_lossy: bool = False,
+) -> None:
+    """Refuse tokens that the model lacks. Under LoRA, train the rows of those it has never seen."""
+    highest = max(report.highest_id for report in splits.reports)
+    size = model.config.get_text_config().vocab_size
+    if highest >= size:
+        token = f" {tokenizer.decode([highest])!r}," if highest < len(tokenizer) else ""
+        raise UserError(
+            f"the data holds{token} the id {highest}, which is not among the model's {size:,}. "
+            "Tokenize with its own tokenizer, take that token out, or resize the embeddings."
+        )
+    embeddings = model.get_input_embeddings()
+    if any(weight.requires_grad for weight in embeddings.parameters()):
+        return
+    used = splits.reports[0].added_ids
+    if not hasattr(model, "peft_config"):
+        if not allow_lossy and (unseen := _never_seen(tokenizer, used, size)):
+            raise UserError(
+                f"the data has the added tokens {unseen[:10]}, which frozen embeddings cannot "
+                "learn. Train them or, if the model knows these tokens, pass --allow-lossy-data."
+            )
+        return
+
+    tokens = None
+    if resumed and (resumed / "adapter_config.json").exists():
+        tokens = json.loads((resumed / "adapter_config.json").read_text()).get(
+            "trainable_token_indices"
+        )
+    elif len(splits.train) and _never_seen(tokenizer, used, size):
+        tokens = used
+        say(f"LoRA also trains the new tokens {tokenizer.convert_ids_to_tokens(used)[:20]}.")
+    if tokens and (embeddings in units or model.get_output_embeddings() in units):
+        raise UserError("new tokens cannot be trained in a unit of their own. Pass --wrap block.")
+    if tokens:
+        lora.train_tokens(model, tokens)
+
+
+def _never_seen(tokenizer: Any, added_ids: list[int], vocab_size: int) -> list[str]:
+    """A model knows the tokens that frame a text and, if it stops by it, those of its template."""
+    framing = [tokenizer.special_tokens_map.get(f"{role}_token") for role in _FRAMING]
+    tokens = tokenizer.convert_ids_to_tokens(added_ids)
+    tokens = [token for token in tokens if token.strip() and token not in framing]
+    if not tokens:
+        return []
+    own = open_tokenizer(tokenizer.name_or_path, vocab_size)
+    stops = {*model_stop_ids(own), own.eos_token_id}
+    if own.chat_template and stops.issuperset(template_of(own).stop_ids):
+        return [token for token in tokens if token not in str(own.chat_template)]
+    return tokens
+
+
+def decoder_start(model: Any, tokenizer: Any) -> int:
+    """The token that the decoder reads first. The model's configs get it too, if they lack it."""
+    config = model.config
+    if getattr(config, "decoder_start_token_id", None) is None and "t5" in config.model_type:
+        config.decoder_start_token_id = config.pad_token_id
+    _, closing = frame(tokenizer, target=True)
+    last = closing[-1] if closing else tokenizer.eos_token_id  # mBART starts with a summary's last.
+    try:
+        if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+            shifted = model.prepare_decoder_input_ids_from_labels(torch.tensor([[last, last]]))
+            start = int(shifted[0, 0])
+        else:
+            start = int(config.decoder_start_token_id)
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        raise UserError(
+            f"{config.name_or_path} has no decoder_start_token_id. Set it in its config.json."
+        ) from None
+    if model.generation_config.decoder_start_token_id is None:
+        model.generation_config.decoder_start_token_id = start
+    return start

@@ -1,0 +1,166 @@
+"""A run's checkpoints: each is written whole or not at all, checked by its manifest, and pruned."""
+
+import hashlib
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from utils import checkpoint
+from utils.errors import UserError
+from utils.ranks import gather, is_first, together
+
+from ..models import side_files
+from .folder import discard, publish, replace_text, set_aside
+
+FORMAT = 1
+Manifest = dict[str, Any]
+
+
+def path_of(output_dir: Path, step: int) -> Path:
+    return output_dir / "checkpoints" / f"step-{step:08d}"
+
+
+def draft_of(output_dir: Path) -> Path:
+    return output_dir / "checkpoints" / ".partial"
+
+
+def list_checkpoints(output_dir: Path) -> list[Path]:
+    """The complete ones, oldest first."""
+    found = (output_dir / "checkpoints").glob("step-*")
+    return sorted(path for path in found if re.fullmatch(r"step-\d{8}", path.name))
+
+
+def write_draft(
+    draft: Path, tensors: checkpoint.Tensors, files: side_files.Files, about: Manifest, group: Any
+) -> None:
+    """All of a checkpoint but its name. Every rank makes the call."""
+    failure = f"cannot write to {draft.parent}: {{}}. Make room there, and --resume."
+    with together(failure, group=group):
+        if is_first():
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            side_files.write(files, draft)
+    write = checkpoint.write_full if about["form"] == "full" else checkpoint.write_sharded
+    write(tensors, draft, group)
+
+    with together(failure, group=group):
+        paths = sorted(filter(Path.is_file, draft.rglob("*"))) if is_first() else []
+    share = gather(paths, group)[0][dist.get_rank() :: dist.get_world_size()]
+    with together(failure, group=group):
+        sums = {path.relative_to(draft).as_posix(): _checksum(path) for path in share}
+    for theirs in gather(sums, group):
+        sums |= theirs
+    with together(failure, group=group):
+        if is_first():
+            manifest = about | {"files": sums}
+            if damage := _unlisted(draft, manifest):  # Rank 0 may not have seen all files.
+                raise OSError(damage)
+            write_manifest(draft, manifest)
+
+
+def name_finished_draft(output_dir: Path) -> None:
+    """A kill or a failure may have come between a save's last byte and its name."""
+    draft = draft_of(output_dir)
+    with together(f"cannot rename the finished save {draft}: {{}}. Move it to another disk."):
+        manifest = read_manifest(draft) if is_first() else None
+        if manifest and not path_of(output_dir, manifest["step"]).exists():
+            if find_damage(draft) is None:
+                publish(draft, path_of(output_dir, manifest["step"]))
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_manifest(folder: Path, fields: Manifest) -> None:
+    fields = {"format": FORMAT, **fields}
+    text = json.dumps({**fields, "checksum": _own_checksum(fields)}, indent=1)
+    replace_text(folder / "manifest.json", text)
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """The manifest, or None if it is missing or damaged."""
+    try:
+        fields = json.loads((folder / "manifest.json").read_text())
+        version = fields["format"]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return None
+    if fields.pop("checksum", None) != _own_checksum(fields):
+        return None
+    if version > FORMAT:
+        raise UserError(f"{folder} has format {version}, newer than {FORMAT}. Update this code.")
+    return fields
+
+
+def _own_checksum(fields: Manifest) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+def find_damage(folder: Path, share: slice = slice(None)) -> str | None:
+    """What is wrong with a checkpoint, if anything. Ranks can each check a `share` of its files."""
+    manifest = read_manifest(folder)
+    if manifest is None:
+        return "manifest.json is missing or damaged"
+    mine = dict(list(manifest["files"].items())[share])
+    if not share.start:  # The first share lists the shards, which it may only if this is sound.
+        mine |= {name: value for name, value in manifest["files"].items() if name == ".metadata"}
+    for name, expected in mine.items():
+        try:
+            if _checksum(folder / name) != expected:
+                return f"{name} does not match its checksum"
+        except OSError as error:
+            return f"{name} cannot be read: {error.strerror}"
+    return None if share.start else _unlisted(folder, manifest)
+
+
+def _unlisted(folder: Path, manifest: Manifest) -> str | None:
+    needed = {"config.json", "state.safetensors" if manifest.get("form") == "full" else ".metadata"}
+    if ".metadata" in needed and ".metadata" in manifest["files"]:
+        places = checkpoint.SafeReader(folder).read_metadata().storage_data.values()
+        needed |= {place.relative_path for place in places}
+    missing = sorted(needed - set(manifest["files"]))
+    return f"manifest.json lacks {missing[0]}" if missing else None
+
+
+def losses_of(manifest: Manifest) -> dict[str, float]:
+    """For the digest of each set of validation data that has scored the checkpoint."""
+    if "losses" in manifest or manifest.get("validation_loss") is None:
+        return manifest.get("losses", {})
+    return {manifest["run"].get("validation", {}).get("digest", ""): manifest["validation_loss"]}
+
+
+def best_first(output_dir: Path, data: str) -> list[tuple[float, Path]]:
+    """Losses on different validation data cannot be compared."""
+    losses = {folder: losses_of(manifest) for folder, manifest in _manifests(output_dir).items()}
+    return sorted((losses[folder][data], folder) for folder in losses if data in losses[folder])
+
+
+def _manifests(output_dir: Path) -> dict[Path, Manifest]:
+    found = {folder: read_manifest(folder) for folder in list_checkpoints(output_dir)}
+    return {folder: manifest for folder, manifest in found.items() if manifest}
+
+
+def prune(output_dir: Path, last: int | None, best: int | None) -> None:
+    """By --keep-last and --keep-best. What has no sound manifest, or is a link, is not ours."""
+    found = _manifests(output_dir)
+    kept = list(found)[-1:]
+    for data in {data for manifest in found.values() for data in losses_of(manifest)}:
+        kept += [folder for _, folder in best_first(output_dir, data)[: best or 0]]
+    asked_for = [folder for folder in found if not found[folder].get("interim")]
+    if last:
+        kept += asked_for[-last:]
+    else:  # --keep-best alone deletes only what was saved under it.
+        kept += [folder for folder in asked_for if not (best and found[folder].get("competes"))]
+    for folder, manifest in found.items():
+        if folder in kept or folder.is_symlink():
+            continue
+        ours = {"manifest.json", *(name.partition("/")[0] for name in manifest["files"])}
+        for path in folder.iterdir():
+            if path.name not in ours:
+                set_aside(path, output_dir)
+        discard(folder)

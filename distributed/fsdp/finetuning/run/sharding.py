@@ -1,0 +1,207 @@
+"""What each rank will hold and send, from the shapes alone; what stays whole; and FSDP1."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from utils import fsdp1
+from utils.gradients import own_weights
+from utils.initialization import materializer
+from utils.quantization import count_values
+from utils.ranks import make_mesh
+
+from ..models.architectures import OUR_ATTENTION, predicts_tokens
+from ..models.head import chunked_head
+from ..models.lora import describe_adapted
+from .flags import Flags
+
+
+@dataclass
+class Plan:
+    """Sizes are in bytes, for rank 0, whose shards are the largest."""
+
+    units: Counter[tuple[str, int]] = field(default_factory=Counter)
+    parameters: int = 0
+    trainable: int = 0
+    weights: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    sent: int = 0
+
+
+def make_plan(model: nn.Module, units: list[nn.Module], args: Flags) -> Plan:
+    """Call this before sharding."""
+    plan = Plan(parameters=count_values(model))
+    names = {module: re.sub(r"\.\d+", ".*", name) for name, module in model.named_modules()}
+    for unit, weights in unit_weights(model, units).items():
+        trainable = [weight for weight in weights if weight.requires_grad]
+        size = sum(weight.numel() for weight in weights)
+        plan.units[names[unit] or "root", size] += 1
+        plan.trainable += sum(weight.numel() for weight in trainable)
+
+        trained = shard_elements(trainable, args)
+        plan.weights += shard_bytes(model, weights, args)
+        plan.gradients += 4 * trained
+        plan.optimizer += 8 * trained
+        plan.sent += _sent(
+            gathered=gathered_bytes(weights, args),
+            reduced=trained * args.precision.reduce.itemsize,
+            is_root=unit is model,
+            args=args,
+        )
+    return plan
+
+
+def _sent(gathered: int, reduced: int, is_root: bool, args: Flags) -> int:
+    """What a rank sends in a step, for one unit's shards, when collectives run in a ring."""
+    calls = math.ceil(args.global_batch_size / (args.batch_size * args.ranks))
+    # What FSDP2 does once a step, FSDP1 does in each forward call.
+    once = calls if args.fsdp_version == 1 else 1
+    if is_root and not reduced and args.fsdp_version == 2:
+        gathers = 0  # It is frozen, so it stays gathered from the first step on.
+    elif args.sharding == "grad-op":
+        gathers = once
+    elif is_root:
+        gathers = calls  # It stays gathered for the backward pass.
+    else:
+        gathers = 2 * calls
+    within_group = (args.shard_size - 1) * (gathers * gathered + calls * reduced)
+    replicas = args.ranks // args.shard_size
+    across_groups = once * 2 * (replicas - 1) * reduced // replicas
+    return within_group + across_groups
+
+
+def describe_sharding(model: nn.Module, units: list[nn.Module], args: Flags) -> str:
+    plan = make_plan(model, units, args)
+    precision = f"{args.precision.compute} compute, {args.precision.reduce} reduction"
+    kinds = [f"{count} x {name} ({size:,})" for (name, size), count in plan.units.items()]
+    holder = "per rank (on the host)" if args.cpu_offload else "per rank"
+    lines = [
+        f"FSDP{args.fsdp_version} on {args.ranks} rank(s), {args.sharding} sharding in groups "
+        f"of {args.shard_size}; {precision.replace('torch.', '')}",
+        f"units: {', '.join(kinds)}",
+        f"parameters: {plan.parameters:,} total, {plan.trainable:,} trainable",
+        f"{holder}: {_bytes(plan.weights)} weights, {_bytes(plan.gradients)} gradients, "
+        f"{_bytes(plan.optimizer)} optimizer state; "
+        "activations and gathered units are not included",
+        f"each step: {args.global_batch_size} examples, {_bytes(plan.sent)} sent per rank",
+    ]
+    if hasattr(model, "peft_config"):
+        lines += describe_adapted(model)
+    if predicts_tokens(model):
+        lines.append(_describe_kernels(model))
+    return "\n  ".join(lines)
+
+
+def _describe_kernels(model: Any) -> str:
+    attention = "ours" if model.config.model_type in OUR_ATTENTION else "the model's own"
+    loss = "ours, in chunks" if chunked_head(model) else "from the model's own logits"
+    return f"attention: {attention}; loss: {loss}"
+
+
+def unit_weights(model: nn.Module, units: list[nn.Module]) -> dict[nn.Module, list[nn.Parameter]]:
+    """The weights that each unit, and last the root, takes for its own."""
+    taken: set[nn.Parameter] = set()
+    own = {}
+    for unit in [*units, model]:
+        own[unit] = [weight for weight in unit.parameters() if weight not in taken]
+        taken.update(own[unit])
+    return own
+
+
+def shard_elements(weights: list[nn.Parameter], args: Flags) -> int:
+    """FSDP1 splits a unit's flattened weights; FSDP2 splits the rows of each weight."""
+    if args.fsdp_version == 1:
+        return math.ceil(sum(weight.numel() for weight in weights) / args.shard_size)
+    return sum(
+        math.ceil(len(weight) / args.shard_size) * math.prod(weight.shape[1:]) for weight in weights
+    )
+
+
+def gathered_bytes(weights: list[nn.Parameter], args: Flags) -> int:
+    """Of a rank's shards, as it sends them: in the compute type, unless they are quantized."""
+    quantized = [weight for weight in weights if not weight.is_floating_point()]
+    plain = [weight for weight in weights if weight.is_floating_point()]
+    return shard_elements(quantized, args) + args.precision.compute.itemsize * shard_elements(
+        plain, args
+    )
+
+
+def shard_bytes(model: Any, weights: list[nn.Parameter], args: Flags) -> int:
+    """Of a rank's shards, as it holds them."""
+    narrow: list[nn.Parameter] = []
+    wide: list[nn.Parameter] = []
+    for weight in weights:
+        (wide if _held_dtype(model, weight, args) == torch.float32 else narrow).append(weight)
+    return 4 * shard_elements(wide, args) + gathered_bytes(narrow, args)
+
+
+def _held_dtype(model: Any, weight: nn.Parameter, args: Flags) -> torch.dtype:
+    """fp32; but under FSDP2, a frozen weight is held as it is gathered, if that loses nothing."""
+    if not weight.is_floating_point():
+        return weight.dtype
+    is_exact = model.config.dtype == args.precision.compute and not args.from_scratch
+    stays_narrow = is_exact and args.fsdp_version == 2 and not weight.requires_grad
+    return args.precision.compute if stays_narrow else torch.float32
+
+
+def place_whole_weights(unit: nn.Module, args: Flags) -> set[nn.Parameter]:
+    """Move to the device the weights of `unit` that FSDP2 should ignore, and return them.
+
+    On one rank, or with `--sharding none`, a gather only copies a weight, in each pass.
+    A frozen weight in the compute type has no use for that.
+    """
+    whole = {weight for weight in own_weights(unit) if _stays_whole(weight, weight.dtype, args)}
+    for weight in whole:
+        # A copy on a CPU too, or it would be a map of the model's file, and change with that.
+        moved = nn.Parameter(weight.data.to(args.device, copy=True), requires_grad=False)
+        torch.utils.swap_tensors(weight, moved)  # In place, so that it stays tied.
+    return whole
+
+
+def managed_weights(model: Any, weights: list[nn.Parameter], args: Flags) -> list[nn.Parameter]:
+    """Those that `place_whole_weights` will leave to FSDP. Call this before sharding."""
+    return [
+        weight
+        for weight in weights
+        if not _stays_whole(weight, _held_dtype(model, weight, args), args)
+    ]
+
+
+def _stays_whole(weight: nn.Parameter, dtype: torch.dtype, args: Flags) -> bool:
+    if args.shard_size > 1 or args.cpu_offload or args.fsdp_version == 1 or weight.requires_grad:
+        return False
+    return dtype == args.precision.compute or not dtype.is_floating_point
+
+
+def _bytes(count: int) -> str:
+    power = min(4, int(math.log(max(count, 1), 1024)))
+    return f"{count / 1024**power:.1f} {['B', 'KiB', 'MiB', 'GiB', 'TiB'][power]}"
+
+
+def shard_with_fsdp1(model: nn.Module, units: list[nn.Module], args: Flags) -> nn.Module:
+    """What a script's `shard` does. It returns a wrapper, which takes the model's place."""
+    return fsdp1.wrap(
+        model,
+        units,
+        materialize=materializer(model, seed=args.seed),
+        reshard_after_forward=args.sharding != "grad-op",
+        backward_prefetch=args.backward_prefetch,
+        limit_all_gathers=args.max_inflight_gathers > 0,
+        mesh=make_mesh(args.device, args.shard_size),
+        mp_policy=args.precision.policy(),
+        offload_policy=args.offload,
+    )
+
+
+def export_bytes(args: Flags, *, values: int, adapter: int, source_dtype: torch.dtype) -> int:
+    """Of `adapter/` and `model/` together. `values` counts the `adapter`'s values too."""
+    size = adapter * (args.export_dtype or torch.float32).itemsize
+    if args.merge:
+        size += (values - adapter) * (args.export_dtype or source_dtype).itemsize
+    return size
