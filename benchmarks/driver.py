@@ -23,7 +23,7 @@ from finetuning.run import launch
 import torch.distributed as dist
 
 import launcher
-from utils.ranks import gather
+from finetuning.ranks import gather
 
 Case = tuple[str, list[Any]]  # "module:function", and its arguments.
 

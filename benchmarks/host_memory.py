@@ -18,7 +18,7 @@ from finetuning.run.output import Output
 
 import GPT2_training
 from finetuning import models
-from utils.ranks import gather
+from finetuning.ranks import gather
 
 _MIB = 2**20
 

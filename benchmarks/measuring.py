@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # The one way to see
 import racing
 from finetuning.data import IGNORE, Batch
 from finetuning.planner import advice
-from utils.ranks import gather, local_rank
+from finetuning.ranks import gather, local_rank
 from works import AUTO_CLASSES, Work, write_data, write_model
 
 _EPOCH_STEPS = 8

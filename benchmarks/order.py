@@ -18,8 +18,8 @@ import GPT2_training
 import racing
 from finetuning import models
 from finetuning.data import Batch, Batches
+from finetuning.ranks import gather
 from utils.gradients import evaluating
-from utils.ranks import gather
 
 ORDERS = ["sorted", "random"]
 

@@ -27,9 +27,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 from transformers.trainer_pt_utils import DistributedLengthGroupedSampler
 
 from finetuning import data, models
+from finetuning.ranks import gather, host_group
 from launcher import SCRIPTS
 from utils.quantization import import_bitsandbytes
-from utils.ranks import gather, host_group, make_mesh
+from utils.ranks import make_mesh
 from works import AUTO_CLASSES
 
 Result = dict[str, float]

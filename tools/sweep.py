@@ -25,10 +25,10 @@ from export_checkpoint import export_checkpoint
 from finetuning.data import IGNORE, Batch
 from finetuning.data.batching import collate
 from finetuning.models.architectures import FLAT
+from finetuning.ranks import gather
 from launcher import SCRIPTS
 from make_tiny_model import make_tiny_model
 from utils.errors import UserError
-from utils.ranks import gather
 
 _KINDS = {
     "t5": (

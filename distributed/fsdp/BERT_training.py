@@ -17,12 +17,13 @@ from transformers import AutoModelForMaskedLM, PreTrainedTokenizerBase
 from finetuning import data, models
 from finetuning.data import Batch, Batches, Document, Example
 from finetuning.planner import Planner
+from finetuning.ranks import say
 from utils.activation_checkpointing import checkpoint_activations
 from utils.checkpoint import TrainState
 from utils.gradients import accumulate, clip_gradients, count_targets, decay_groups
 from utils.initialization import materializer
 from utils.loss import Loss
-from utils.ranks import make_mesh, say
+from utils.ranks import make_mesh
 from utils.rate_limiter import limit_inflight_gathers
 from utils.wrapping import select_units
 

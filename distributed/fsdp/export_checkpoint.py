@@ -18,11 +18,11 @@ from torch.distributed.checkpoint import CheckpointException
 
 from finetuning.models import hub, lora, side_files
 from finetuning.models.export import Export, onto_base, skeleton_of
+from finetuning.models.stored import StoredWeights, read_weights
+from finetuning.ranks import as_line, is_first, say, together
 from utils.adapters import is_adapter
-from utils.checkpoint import StoredWeights, read_weights
 from utils.errors import UserError
 from utils.mixed_precision import DTYPES
-from utils.ranks import as_line, is_first, say, together
 
 
 def export_checkpoint(

@@ -45,7 +45,8 @@ LONG = "--max-steps 24 --global-batch-size 7 --save-every 1"
 
 def test_a_copy_of_one_script_and_utils_trains_under_plain_python(lab, tmp_path):
     shutil.copy(GPT2, tmp_path)
-    shutil.copytree(SOURCE / "utils", tmp_path / "utils")
+    for package in ("utils", "finetuning"):
+        shutil.copytree(SOURCE / package, tmp_path / package)
     flags = ["--model", lab.folder / "gpt2", "--max-steps", 2]
     assert "Warning" not in succeeds(command("python", GPT2.name, *flags, cwd=tmp_path))
     (out,) = (tmp_path / "runs").iterdir()

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import BERT_training
+from finetuning import ranks
 from finetuning.data import report
 from finetuning.data.batching import IGNORE, collate
 from finetuning.models import cpu
@@ -27,8 +28,8 @@ from samples import (
     example_of,
     open_tiny,
 )
-from utils import ranks
 from utils.checkpoint import TrainState
+from utils.ranks import make_mesh
 
 STEP_ARGS = Namespace(device=CPU, ranks=2, sharding="full", grad_norm_type=2.0, max_grad_norm=0)
 
@@ -41,7 +42,7 @@ def _masked(targets):
 def _step_with(folder, splits):
     """Each split gives each rank its micro-batches, as lists of target counts."""
     model = AUTO["bert"].from_pretrained(folder)
-    fully_shard(model, mesh=ranks.make_mesh(CPU, 2))
+    fully_shard(model, mesh=make_mesh(CPU, 2))
     optimizer, found = torch.optim.SGD(model.parameters(), lr=0), []
     optimizer.register_step_pre_hook(
         lambda *_: found.append(

@@ -28,7 +28,7 @@ from finetuning.run.output import Output
 import pytest
 import torch
 
-from utils import ranks as our_ranks
+from finetuning import ranks as our_ranks
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from export_checkpoint import export_checkpoint
 from finetuning.models import export
+from finetuning.models.stored import read_weights
 from harness import (
     ROOT,
     SOURCE,
@@ -38,7 +39,6 @@ from samples import (
     edited_weights,
     tiny_model,
 )
-from utils import checkpoint
 from utils.errors import UserError
 
 IDS = torch.tensor([[5, 6, 7]])
@@ -218,9 +218,9 @@ def test_no_adapter_is_dead_and_a_checkpoint_with_such_resumes(lab):
     folder = lab.run("gpt2", f"{flags} --max-steps 0", ranks=1).out / "model"
     flags = f"--model {folder} {LORA} --max-steps 3 --save-every 2"
     old = lab.train("gpt2", flags, probe=_with_dead_adapters).out
-    assert any("crossattention" in name for name in checkpoint.read_weights(at(old, 2)))
+    assert any("crossattention" in name for name in read_weights(at(old, 2)))
     new = lab.run("gpt2", f"{flags} --resume {at(old, 2)} --lora-targets c_attn c_proj c_fc")
-    assert not any("crossattention" in name for name in checkpoint.read_weights(at(new.out, 3)))
+    assert not any("crossattention" in name for name in read_weights(at(new.out, 3)))
     assert losses(new.out) == losses(old)[2:]
     assert "LoRA adapts 4 layers: c_attn, c_proj, c_fc; it leaves" in new.output
     lab.attempt("gpt2", f"{flags} --lora-targets q_attn").refused("no layer that runs")

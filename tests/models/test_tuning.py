@@ -15,6 +15,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from export_checkpoint import export_checkpoint
 from finetuning import models
 from finetuning.models import freezing
+from finetuning.models.stored import read_weights
 from harness import (
     attempt_on_ranks,
     before,
@@ -27,7 +28,6 @@ from harness import (
 from reference import AUTO, joined, stock_loss, watch
 from runs import RUN, at, exported, resume, unbroken
 from samples import LORA, edited_copy, tiny_model
-from utils import checkpoint
 
 
 def _slow(script, families):
@@ -176,7 +176,7 @@ def _validation_loss(lab, family, folder):
 )
 def test_lora_saves_little_resumes_anywhere_and_exports_what_it_scored(lab, family, flags):
     whole = unbroken(lab, family, f"{LORA} {flags} --save-every 3")
-    assert all(".lora_" in name for name in checkpoint.read_weights(at(whole, 6)))
+    assert all(".lora_" in name for name in read_weights(at(whole, 6)))
     out = lab.new_path()
     resume(at(whole, 3), f"--output-dir {out}", family, ranks=3, keeps=False).ok()
     assert losses(out) == pytest.approx(losses(whole)[3:], abs=1e-4)

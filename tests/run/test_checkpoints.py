@@ -23,6 +23,7 @@ from safetensors.torch import load_file
 
 from export_checkpoint import export_checkpoint
 from finetuning import models
+from finetuning.models.stored import read_weights
 from harness import (
     Ranks,
     before,
@@ -281,7 +282,7 @@ def _write_only_after_the_next_step(script):
 def test_async_saves_overlap_training_and_hold_their_own_step(lab):
     out = lab.run("gpt2", f"{RUN} --async-save", probe=_write_only_after_the_next_step).out
     for step in range(1, 7):
-        got, wanted = (checkpoint.read_weights(at(folder, step)) for folder in (out, unbroken(lab)))
+        got, wanted = (read_weights(at(folder, step)) for folder in (out, unbroken(lab)))
         torch.testing.assert_close(got, wanted, rtol=0, atol=0)
 
 

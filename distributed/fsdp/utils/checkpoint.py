@@ -3,7 +3,7 @@
 Both forms hold the same flat table of tensors: `model.NAME`, `optimizer.NAME.SLOT`, `extra.NAME`,
 `step` and `scaler`. Names have no wrapper prefix, and a tied weight is stored once. Settings such
 as the learning rate are stored only with a scheduler that changes them. Every rank makes every
-call, except those that read weights in one process.
+call.
 """
 
 import io
@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -36,7 +36,7 @@ from .errors import UserError, raise_together
 
 Tensors = dict[str, Tensor]
 _Slots = dict[str, dict[str, Any]]  # For each weight's name, what an optimizer keeps of it.
-_FULL_FILE = "state.safetensors"
+FULL_FILE = "state.safetensors"
 DISK_ERRORS = OSError, SafetensorError
 # All that the listing of a sharded checkpoint is made of, beside torch's types of number.
 _PLAIN_DATA = {
@@ -99,7 +99,7 @@ def save_full(state: TrainState, folder: Path | str) -> None:
 def load_full(state: TrainState, folder: Path | str) -> None:
     """Each rank cuts its shards from the file, one tensor at a time."""
     with raise_together(f"cannot read {folder}: {{}}.", catch=DISK_ERRORS):
-        file = safe_open(Path(folder, _FULL_FILE), "pt")
+        file = safe_open(Path(folder, FULL_FILE), "pt")
 
     def read(tensors: Tensors) -> None:
         for name, tensor in tensors.items():
@@ -149,39 +149,6 @@ def _write_model_files(model: Any, tokenizer: Any, folder: Path | str) -> None:
         if "os error" in str(error):  # Its Rust side reports a full disk as a bare Exception.
             raise OSError(error) from error
         raise
-
-
-def read_weights(folder: Path | str) -> Tensors:
-    """The model's full weights from a checkpoint of either form, in one process."""
-    stored = StoredWeights(folder)
-    return stored.read(list(stored.blanks))
-
-
-class StoredWeights:
-    """The model's weights in a checkpoint of either form, for one process to read in pieces."""
-
-    def __init__(self, folder: Path | str):
-        self._mapped: Tensors = {}
-        if Path(folder, _FULL_FILE).exists():
-            self._mapped = load_file(Path(folder, _FULL_FILE))
-            forms = {name: (tensor.shape, tensor.dtype) for name, tensor in self._mapped.items()}
-        else:
-            self._reader = SafeReader(folder)
-            listing = self._reader.tensors
-            forms = {name: (about.size, about.properties.dtype) for name, about in listing.items()}
-        self.blanks = {  # Each weight's shape and type.
-            name.removeprefix("model."): torch.empty(shape, dtype=dtype, device="meta")
-            for name, (shape, dtype) in forms.items()
-            if name.startswith("model.")
-        }
-
-    def read(self, names: list[str]) -> Tensors:
-        if self._mapped:
-            return {name: self._mapped[f"model.{name}"] for name in names}
-        tensors = {name: torch.empty_like(self.blanks[name], device="cpu") for name in names}
-        prefixed = {f"model.{name}": tensor for name, tensor in tensors.items()}
-        dcp.load(prefixed, storage_reader=self._reader, no_dist=True)
-        return tensors
 
 
 class SafeReader(dcp.FileSystemReader):
@@ -268,7 +235,7 @@ def write_full(
     with raise_together(_cannot_write(folder), catch=DISK_ERRORS, group=group):
         if dist.get_rank() == 0:
             Path(folder).mkdir(parents=True, exist_ok=True)
-            write_tensors(tensors, Path(folder, _FULL_FILE))
+            write_tensors(tensors, Path(folder, FULL_FILE))
 
 
 def write_tensors(tensors: Tensors, path: Path) -> None:

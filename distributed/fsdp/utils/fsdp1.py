@@ -1,7 +1,6 @@
 """All that differs under FSDP1, the FullyShardedDataParallel wrapper class."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -85,19 +84,3 @@ def wrap(
 def plain_name(name: str) -> str:
     """A parameter's or module's name as it was before wrapping."""
     return name.replace("_fsdp_wrapped_module.", "")
-
-
-def run_gathered(model: FSDP, method: str, **inputs: Any) -> Any:
-    """Call a method such as `generate` through the wrapper, which gathers the root for it.
-
-    `summon_full_params` would gather the root in fp32, while the blocks compute in 16 bits.
-    """
-    inner: Any = model.module
-    forward = inner.forward
-
-    def detour(**inputs: Any) -> Any:
-        inner.forward = forward  # The method calls it.
-        return getattr(inner, method)(**inputs)
-
-    inner.forward = detour
-    return model(**inputs)

@@ -127,17 +127,6 @@ def _quantized(weight: Tensor, device: torch.device) -> dict[str, Tensor]:
     return {"codes": torch.cat(codes), "scales": torch.cat(scales)}
 
 
-def is_quantized(model: nn.Module) -> bool:
-    return any(isinstance(module, NF4Linear) for module in model.modules())
-
-
-def count_values(model: nn.Module) -> int:
-    """The parameters that the model had before it was quantized."""
-    layers = [module for module in model.modules() if isinstance(module, NF4Linear)]
-    plain = sum(weight.numel() for weight in model.parameters() if weight.is_floating_point())
-    return plain + sum(layer.in_features * layer.out_features for layer in layers)
-
-
 @cache
 def import_bitsandbytes() -> Any:
     """If it finds the package `kernels`, importing it fetches code from the hub, and runs it."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from utils.ranks import is_first
+from ..ranks import is_first
 
 _MOST_LOST = 0.01  # Of the rows, or of the targets.
 _MOST_UNKNOWN = 0.05  # Of the tokens.

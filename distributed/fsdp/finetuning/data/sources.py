@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import datasets
 
 from utils.errors import UserError
-from utils.ranks import as_line, say
 
+from ..ranks import as_line, say
 from .reading import kind
 
 _SPLIT_WORDS = {

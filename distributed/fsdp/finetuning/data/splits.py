@@ -20,8 +20,8 @@ from datasets import Dataset
 from datasets.fingerprint import Hasher
 
 from utils.errors import UserError
-from utils.ranks import as_line, gather, local_rank, say, together
 
+from ..ranks import as_line, gather, local_rank, say, together
 from . import columns, examples, reading
 from .report import Report, progress
 from .sources import Files, Sources, choose_files, describe_source

@@ -6,7 +6,8 @@ import transformers
 from torch import nn
 
 from utils.errors import UserError
-from utils.ranks import say
+
+from ..ranks import say
 
 # Dense, with attention that ours equals, and with work that flops.py counts rightly.
 PLAIN = {"gpt2", "bert", "t5", "mt5", "llama", "qwen2", "qwen3", "roberta", "xlm-roberta"}

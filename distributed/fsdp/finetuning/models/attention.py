@@ -12,9 +12,9 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from utils.errors import UserError
-from utils.ranks import together
 
 from ..data.batching import Sharing
+from ..ranks import together
 from . import cpu
 
 ATTENTION = "fsdp_examples"

@@ -19,8 +19,8 @@ from utils import adapters
 from utils.checkpoint import DISK_ERRORS, Tensors, without_aliases, write_tensors
 from utils.errors import UserError
 from utils.initialization import derive_seed, empty_off_the_heap, values_of
-from utils.ranks import is_first, together
 
+from ..ranks import is_first, together
 from . import lora, side_files
 
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # Of fp32's fraction.

@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from utils.errors import UserError
-from utils.ranks import say
+
+from ..ranks import say
 
 _NUMBERS = re.compile(r"(\[[\d,-]*[,-][\d,-]*\])")  # Such as [8-15] or [0,2]. A glob has [013].
 

@@ -12,13 +12,12 @@ from torch.distributed.fsdp import (
 )
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from utils import fsdp1
 from utils.gradients import evaluating
-from utils.ranks import gather
 
 from ..data.batching import Batch, collate
 from ..data.templates import model_stop_ids, template_of
 from ..data.tokens import encode, frame
+from ..ranks import gather
 from .architectures import positions
 
 
@@ -32,7 +31,7 @@ def generate(
         register_fsdp_forward_method(model, "generate")
     run = model.generate
     if isinstance(model, FullyShardedDataParallel):
-        run = partial(fsdp1.run_gathered, model, "generate")
+        run = partial(_run_gathered, model, "generate")
     outputs: dict[int, list[int]] = {}
     # Each new token is a new shape, for which cuDNN's attention would build a new plan.
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -56,6 +55,22 @@ def generate(
     for share in gather(outputs):
         outputs.update(share)
     return [outputs[row] for row in sorted(outputs)]
+
+
+def _run_gathered(model: FullyShardedDataParallel, method: str, **inputs: Any) -> Any:
+    """Call a method such as `generate` through the wrapper, which gathers the root for it.
+
+    `summon_full_params` would gather the root in fp32, while the blocks compute in 16 bits.
+    """
+    inner: Any = model.module
+    forward = inner.forward
+
+    def detour(**inputs: Any) -> Any:
+        inner.forward = forward  # The method calls it.
+        return getattr(inner, method)(**inputs)
+
+    inner.forward = detour
+    return model(**inputs)
 
 
 def continue_text(model: Any, tokenizer: Any, text: str, device: torch.device) -> str:

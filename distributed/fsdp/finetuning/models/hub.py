@@ -10,8 +10,8 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 
 from utils.errors import UserError
-from utils.ranks import local_rank, together
 
+from ..ranks import local_rank, together
 from .architectures import HARMLESS
 
 

@@ -26,12 +26,13 @@ from transformers.pytorch_utils import Conv1D
 from utils import adapters, quantization
 from utils.errors import UserError
 from utils.initialization import DeferredWeight, values_of
-from utils.ranks import gather, together
 
+from ..ranks import gather, together
 from .architectures import auto_class_name, predicts_tokens
 from .deferring import load_deferred
 from .hub import hub_revision, load_config
 from .meta import modules_called_on_text
+from .sizes import is_quantized
 
 _PEFT_TASKS = {"AutoModelForCausalLM": "CAUSAL_LM", "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM"}
 # Their fused kernels read the weight of `out_proj` themselves, so peft refuses to adapt it.
@@ -225,7 +226,7 @@ def describe_adapted(model: Any) -> list[str]:
         name for name in frozen if ".base_layer." not in name and not name.endswith(".scales")
     )
     lines = [f"LoRA adapts {len(layers)} layers: {', '.join(adapted)}; it leaves {left}"]
-    if quantization.is_quantized(model):
+    if is_quantized(model):
         whole = _kinds(name for name in frozen if not name.endswith((".codes", ".scales")))
         lines.append(f"frozen matrices are in 4 bits (nf4), but for {whole}")
     return lines
@@ -243,7 +244,7 @@ def describe_lora(model: Any) -> dict[str, Any] | None:
         return None
     (config,) = model.peft_config.values()
     about = {"rank": config.r, "alpha": config.lora_alpha}
-    if quantization.is_quantized(model):
+    if is_quantized(model):
         about["quantized"] = "nf4"
         model = open_base(model.config, adapter_settings(model))
     frozen = [weight for name, weight in model.named_parameters() if not adapters.is_adapter(name)]

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from utils.checkpoint import StoredWeights
 from utils.errors import UserError
 from utils.initialization import defer, draw_fresh
-from utils.ranks import local_rank, say, together
 
+from ..ranks import local_rank, say, together
 from . import architectures, lora, side_files
 from .architectures import UNQUANTIZE
 from .attention import ATTENTION
@@ -34,6 +33,7 @@ from .hub import (
 )
 from .kernels import fuse_kernels
 from .meta import modules_called_on_text
+from .stored import StoredWeights
 
 
 class Trained(NamedTuple):

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from utils.errors import UserError
-from utils.ranks import say
 
 from ..data import Splits, frame
 from ..data.templates import end_ids, model_stop_ids, template_of
+from ..ranks import say
 from . import lora
 from .architectures import auto_class_name
 from .hub import load_in_turns, load_tokenizer

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from utils.quantization import count_values
-
+from ..models.sizes import count_values
 from ..run.flags import Flags
 from ..run.sharding import export_bytes, shard_bytes, shard_elements
 

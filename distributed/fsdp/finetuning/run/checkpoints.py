@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from utils import checkpoint
 from utils.errors import UserError
-from utils.ranks import gather, is_first, together
 
 from ..models import side_files
+from ..ranks import gather, is_first, together
 from .folder import discard, publish, replace_text, set_aside
 
 FORMAT = 1

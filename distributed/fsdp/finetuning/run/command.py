@@ -19,11 +19,11 @@ import torch.distributed as dist
 
 from utils.errors import UserError
 from utils.mixed_precision import DTYPES, choose_precision
-from utils.ranks import gather, local_ranks, say
 
 from ..data.sources import is_pattern
 from ..models.architectures import default_prefix, input_length
 from ..models.hub import is_checkpoint, read_adapter_settings, read_config
+from ..ranks import gather, local_ranks, say
 from .flags import CausalFlags, Flags, Origin, SummaryFlags
 from .launching import choose_device, count_gpus
 from .resuming import Record, model_to_resume_with, read_record, run_folder

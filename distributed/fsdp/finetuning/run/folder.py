@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import IO
 
 from utils.errors import UserError
-from utils.ranks import gather, is_first, say, together
+
+from ..ranks import gather, is_first, say, together
 
 _NFS_CACHE_SECONDS = 65  # For so long, a client may remember that a name did not exist.
 

@@ -23,7 +23,9 @@ import torch.distributed as dist
 import transformers
 
 from utils.errors import UserError
-from utils.ranks import (
+
+from ..data import Batch
+from ..ranks import (
     as_line,
     as_text,
     gather,
@@ -33,8 +35,6 @@ from utils.ranks import (
     local_ranks,
     together,
 )
-
-from ..data import Batch
 
 _SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1
 # torchrun dies of a signal that it does not pass on, such as SIGUSR1, and leaves its ranks running.

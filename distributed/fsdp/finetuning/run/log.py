@@ -14,10 +14,9 @@ from typing import Any
 import torch
 from tqdm.contrib import DummyTqdmFile
 
-from utils.ranks import gather, is_first, local_ranks, say, together
-
 from ..data.report import progress
 from ..models.hub import hub_revision
+from ..ranks import gather, is_first, local_ranks, say, together
 from .checkpoints import Manifest
 from .flags import Flags
 from .folder import replace_text, unused

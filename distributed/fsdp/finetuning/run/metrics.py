@@ -15,10 +15,10 @@ from utils.checkpoint import TrainState
 from utils.errors import UserError
 from utils.gradients import evaluating
 from utils.loss import Loss
-from utils.ranks import say
 
 from ..data.batching import Batch
 from ..models.flops import peak_flops
+from ..ranks import say
 from .launching import signal_received, stoppable
 
 LossFunction = Callable[[Any, Batch], Loss]

@@ -23,13 +23,14 @@ from utils.adapters import is_adapter
 from utils.checkpoint import Tensors, TrainState
 from utils.errors import UserError
 from utils.fsdp1 import plain_name
-from utils.quantization import count_values, is_quantized
-from utils.ranks import gather, host_group, is_first, make_mesh, say, together
+from utils.ranks import make_mesh
 
 from ..data import Batch
 from ..models import lora, side_files
 from ..models.export import Export, onto_base
 from ..models.flops import FlopCounter
+from ..models.sizes import count_values, is_quantized
+from ..ranks import gather, host_group, is_first, say, together
 from . import checkpoints, folder
 from .checkpoints import Manifest
 from .flags import Flags

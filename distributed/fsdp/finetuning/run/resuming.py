@@ -12,12 +12,12 @@ import torch.distributed as dist
 from utils import checkpoint
 from utils.errors import UserError
 from utils.initialization import values_of
-from utils.ranks import gather, is_first, say, together
 
 from ..data import Splits
 from ..models.architectures import HARMLESS
 from ..models.hub import is_checkpoint, read_config
 from ..models.lora import describe_lora, is_same_lora
+from ..ranks import gather, is_first, say, together
 from .checkpoints import Manifest, find_damage, list_checkpoints, name_finished_draft, read_manifest
 from .flags import Flags
 from .folder import locked

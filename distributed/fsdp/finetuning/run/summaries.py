@@ -5,10 +5,9 @@ import unicodedata
 from itertools import groupby
 from typing import Any
 
-from utils.ranks import say
-
 from ..data.batching import Batches
 from ..models.generation import generate
+from ..ranks import say
 from .launching import stoppable
 
 _KINDS = ["rouge1", "rouge2", "rougeL", "rougeLsum"]
