@@ -16,7 +16,8 @@ import torch
 from safetensors import SafetensorError
 from torch.distributed.checkpoint import CheckpointException
 
-from finetuning.models import hub, lora, side_files
+from finetuning.lora import layers as lora
+from finetuning.models import hub, side_files
 from finetuning.models.export import Export, onto_base, skeleton_of
 from finetuning.models.stored import StoredWeights, read_weights
 from finetuning.ranks import as_line, is_first, say, together

@@ -421,7 +421,7 @@ def _on_another_day(_):
         today = partial(date, 2031, 5, 6)
 
     patch.setattr("finetuning.run.command.date", Later)
-    patch.setattr("finetuning.data.templates.date", Later)
+    patch.setattr("finetuning.chats.templates.date", Later)
     patch.setattr(datasets.config, "HF_DATASETS_CACHE", f"{datasets.config.HF_DATASETS_CACHE}/new")
 
 

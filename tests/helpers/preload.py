@@ -13,7 +13,7 @@ import BERT_training
 import GPT2_training
 import minimal
 import T5_training
-from finetuning.models.lora import import_peft
+from finetuning.lora.layers import import_peft
 
 import_peft()
 

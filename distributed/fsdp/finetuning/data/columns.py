@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from utils.errors import UserError
 
-from . import chats, corpus, reading, ready
+from ..chats import messages as chats
+from . import corpus, reading, ready
 from .reading import AMBIGUOUS, MAX_RECORD, Number, Row, Rows, normal
 from .report import Report
 from .sources import SPLIT_FLAG, Files, Sources, split_named

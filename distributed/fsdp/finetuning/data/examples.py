@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 
 from utils.errors import UserError
 
-from .chats import Chat
+from ..chats.messages import Chat
+from ..chats.templates import tokenize_row
 from .report import CUT, Report
 from .sources import Sources
-from .templates import tokenize_row
 from .tokens import IGNORE, Document, Example, encode
 
 Tokenize = Callable[[Iterator[Any]], Iterator[Example | list[Example]]]

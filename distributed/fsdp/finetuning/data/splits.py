@@ -26,7 +26,7 @@ from . import columns, examples, reading
 from .report import Report, progress
 from .sources import Files, Sources, choose_files, describe_source
 from .survey import Survey
-from .templates import model_stop_ids
+from .tokens import model_stop_ids
 
 _NAME = "fsdp_examples"  # Of our folder in the cache.
 _HELD_OUT_SHARE = 20  # One row in so many,

@@ -1,9 +1,11 @@
 """From documents to token ids, framed as the tokenizer's model was trained."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+from transformers import AutoConfig, GenerationConfig
 
 IGNORE = -100  # The label of a position that has no target.
 _GROUP = 2**20  # Characters.
@@ -136,3 +138,21 @@ def mask_tokens(
     inputs = np.where(chosen & (roll < 0.9), random_ids, ids)
     inputs = np.where(chosen & (roll < 0.8), mask_id, inputs)
     return {"input_ids": inputs, "labels": np.where(chosen, ids, IGNORE)}
+
+
+def model_stop_ids(tokenizer: Any) -> list[int]:
+    """Where the model that the tokenizer came with stops, by the config in its folder."""
+    name = tokenizer.name_or_path
+    with suppress(OSError, ValueError):
+        return end_ids(GenerationConfig.from_pretrained(name, local_files_only=True), tokenizer)
+    with suppress(OSError, ValueError):
+        config = AutoConfig.from_pretrained(name, local_files_only=True, trust_remote_code=False)
+        return end_ids(config.get_text_config(), tokenizer)
+    return []
+
+
+def end_ids(config: Any, tokenizer: Any) -> list[int]:
+    """The end tokens that a config names, and that the tokenizer has."""
+    ends = getattr(config, "eos_token_id", None)
+    ends = ends if isinstance(ends, list) else [ends]
+    return [end for end in ends if end is not None and 0 <= end < len(tokenizer)]

@@ -20,8 +20,9 @@ from utils.checkpoint import DISK_ERRORS, Tensors, without_aliases, write_tensor
 from utils.errors import UserError
 from utils.initialization import derive_seed, empty_off_the_heap, values_of
 
+from ..lora import layers as lora
 from ..ranks import is_first, together
-from . import lora, side_files
+from . import side_files
 
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # Of fp32's fraction.
 

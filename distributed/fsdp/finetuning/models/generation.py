@@ -14,9 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from utils.gradients import evaluating
 
+from ..chats.templates import template_of
 from ..data.batching import Batch, collate
-from ..data.templates import model_stop_ids, template_of
-from ..data.tokens import encode, frame
+from ..data.tokens import encode, frame, model_stop_ids
 from ..ranks import gather
 from .architectures import positions
 

@@ -16,8 +16,9 @@ import transformers
 from utils.errors import UserError
 from utils.initialization import defer, draw_fresh
 
+from ..lora import layers as lora
 from ..ranks import local_rank, say, together
-from . import architectures, lora, side_files
+from . import architectures, side_files
 from .architectures import UNQUANTIZE
 from .attention import ATTENTION
 from .deferring import load_deferred

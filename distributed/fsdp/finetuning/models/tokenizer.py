@@ -9,10 +9,11 @@ from torch import nn
 
 from utils.errors import UserError
 
+from ..chats.templates import template_of
 from ..data import Splits, frame
-from ..data.templates import end_ids, model_stop_ids, template_of
+from ..data.tokens import end_ids, model_stop_ids
+from ..lora import layers as lora
 from ..ranks import say
-from . import lora
 from .architectures import auto_class_name
 from .hub import load_in_turns, load_tokenizer
 

@@ -26,7 +26,8 @@ from utils.fsdp1 import plain_name
 from utils.ranks import make_mesh
 
 from ..data import Batch
-from ..models import lora, side_files
+from ..lora import layers as lora
+from ..models import side_files
 from ..models.export import Export, onto_base
 from ..models.flops import FlopCounter
 from ..models.sizes import count_values, is_quantized

@@ -14,9 +14,9 @@ from utils.errors import UserError
 from utils.initialization import values_of
 
 from ..data import Splits
+from ..lora.layers import describe_lora, is_same_lora
 from ..models.architectures import HARMLESS
 from ..models.hub import is_checkpoint, read_config
-from ..models.lora import describe_lora, is_same_lora
 from ..ranks import gather, is_first, say, together
 from .checkpoints import Manifest, find_damage, list_checkpoints, name_finished_draft, read_manifest
 from .flags import Flags

@@ -14,9 +14,9 @@ from utils.gradients import own_weights
 from utils.initialization import materializer
 from utils.ranks import make_mesh
 
+from ..lora.layers import describe_adapted
 from ..models.architectures import OUR_ATTENTION, predicts_tokens
 from ..models.head import chunked_head
-from ..models.lora import describe_adapted
 from ..models.sizes import count_values
 from .flags import Flags
 

@@ -6,18 +6,15 @@ which generation stops. Everything else is context.
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
 from functools import lru_cache
 from typing import Any
 
-from transformers import AutoConfig, GenerationConfig
-
 from utils.errors import UserError
 
-from .chats import Chat, Message, ending_in_answer
-from .tokens import IGNORE, Example, encode, encode_after, frame
+from ..data.tokens import IGNORE, Example, encode, encode_after, frame, model_stop_ids
+from .messages import Chat, Message, ending_in_answer
 
 _TAG = re.compile(r"<[^<>\s]+>")
 _REASONING = "reasoning_content", "reasoning", "thinking"
@@ -84,24 +81,6 @@ def tokenize_chat(tokenizer: Any, messages: list[Message], max_length: int) -> E
     if not tokenized.examples:
         raise UserError("the chat template leaves out an answer. Pass another --chat-template.")
     return tokenized.examples[0].cut(max_length)
-
-
-def model_stop_ids(tokenizer: Any) -> list[int]:
-    """Where the model that the tokenizer came with stops, by the config in its folder."""
-    name = tokenizer.name_or_path
-    with suppress(OSError, ValueError):
-        return end_ids(GenerationConfig.from_pretrained(name, local_files_only=True), tokenizer)
-    with suppress(OSError, ValueError):
-        config = AutoConfig.from_pretrained(name, local_files_only=True, trust_remote_code=False)
-        return end_ids(config.get_text_config(), tokenizer)
-    return []
-
-
-def end_ids(config: Any, tokenizer: Any) -> list[int]:
-    """The end tokens that a config names, and that the tokenizer has."""
-    ends = getattr(config, "eos_token_id", None)
-    ends = ends if isinstance(ends, list) else [ends]
-    return [end for end in ends if end is not None and 0 <= end < len(tokenizer)]
 
 
 def template_of(tokenizer: Any, today: date | None = None) -> "Template":

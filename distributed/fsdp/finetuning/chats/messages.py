@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from utils.errors import UserError
 
-from .reading import Number, Row
+from ..data.reading import Number, Row
 
 Message = dict[str, Any]
 

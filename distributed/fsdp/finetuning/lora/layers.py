@@ -27,12 +27,12 @@ from utils import adapters, quantization
 from utils.errors import UserError
 from utils.initialization import DeferredWeight, values_of
 
+from ..models.architectures import auto_class_name, predicts_tokens
+from ..models.deferring import load_deferred
+from ..models.hub import hub_revision, load_config
+from ..models.meta import modules_called_on_text
+from ..models.sizes import is_quantized
 from ..ranks import gather, together
-from .architectures import auto_class_name, predicts_tokens
-from .deferring import load_deferred
-from .hub import hub_revision, load_config
-from .meta import modules_called_on_text
-from .sizes import is_quantized
 
 _PEFT_TASKS = {"AutoModelForCausalLM": "CAUSAL_LM", "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM"}
 # Their fused kernels read the weight of `out_proj` themselves, so peft refuses to adapt it.

@@ -1,0 +1,1 @@
+"""LoRA and QLoRA, through peft."""
