@@ -103,7 +103,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         description=__doc__,
         model="google-bert/bert-base-uncased",
         lr=5e-5,
-        lora_lr=5e-4,
     )
     args = run.settle_flags_on_all_ranks(command)
     run.use_device(args.device)
@@ -172,7 +171,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         model,
         optimizer,
         scaler=args.precision.scaler(),
-        trained_only=bool(args.lora_rank),
+        trained_only=args.saves_trained_only,
     )
     if checkpoint:
         run.load_checkpoint(state, checkpoint, identity, eval_only=args.eval_only)

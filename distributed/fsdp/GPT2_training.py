@@ -105,7 +105,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         description=__doc__,
         model="openai-community/gpt2",
         lr=5e-5,
-        lora_lr=5e-4,
     )
     args = run.settle_flags_on_all_ranks(command)
     run.use_device(args.device)
@@ -187,7 +186,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         model,
         optimizer,
         scaler=args.precision.scaler(),
-        trained_only=bool(args.lora_rank),
+        trained_only=args.saves_trained_only,
     )
     if checkpoint:
         run.load_checkpoint(state, checkpoint, identity, eval_only=args.eval_only)

@@ -122,7 +122,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         description=__doc__,
         model="google-t5/t5-small",
         lr=3e-4,
-        lora_lr=5e-4,
     )
     args = run.settle_flags_on_all_ranks(command)
     run.use_device(args.device)
@@ -203,7 +202,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         model,
         optimizer,
         scaler=args.precision.scaler(),
-        trained_only=bool(args.lora_rank),
+        trained_only=args.saves_trained_only,
     )
     if checkpoint:
         run.load_checkpoint(state, checkpoint, identity, eval_only=args.eval_only)

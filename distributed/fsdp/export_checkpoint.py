@@ -1,8 +1,6 @@
 """Turn a checkpoint of either form into a folder for from_pretrained. One process, no GPU."""
 
 import argparse
-import json
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -16,12 +14,11 @@ import torch
 from safetensors import SafetensorError
 from torch.distributed.checkpoint import CheckpointException
 
-from finetuning.lora import layers as lora
+import finetuning
 from finetuning.models import hub, side_files
-from finetuning.models.export import Export, onto_base, skeleton_of
-from finetuning.models.stored import StoredWeights, read_weights
+from finetuning.models.export import Export, skeleton_of
+from finetuning.models.stored import StoredWeights
 from finetuning.ranks import as_line, is_first, say, together
-from utils.adapters import is_adapter
 from utils.errors import UserError
 from utils.mixed_precision import DTYPES
 
@@ -41,19 +38,25 @@ def export_checkpoint(
     is_bare = has_tensors and not names & {"manifest.json", "config.json"}  # From one's own loop.
     if not is_bare and (damage := find_damage(checkpoint)):
         raise UserError(f"cannot export {checkpoint}: {damage}. Name a sound step-* folder.")
-    is_lora = "adapter_config.json" in names
+    is_lora = hub.holds_adapter(checkpoint)
     if (adapter or base) and not is_lora:
         raise UserError(f"{checkpoint} is not of a LoRA run. Drop --adapter and --base.")
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty. Name a new folder.")
 
-    export = _of_lora(checkpoint, base) if is_lora else _of_whole_model(checkpoint)
+    if is_lora:
+        identity = (read_manifest(checkpoint) or {})["run"]
+        export = finetuning.lora.export_of_checkpoint(checkpoint, identity, base)
+    else:
+        export = _of_whole_model(checkpoint)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch, "model")
         draft.mkdir()
         if adapter:
-            export.write_adapter(draft, dtype)
+            finetuning.lora.write_adapter(export, draft, dtype)
+        elif is_lora:
+            finetuning.lora.merged(export).write_model(draft, dtype, shard_size)
         else:
             export.write_model(draft, dtype, shard_size)
         with together():
@@ -65,27 +68,13 @@ def export_checkpoint(
 
 def _of_whole_model(checkpoint: Path) -> Export:
     stored = StoredWeights(checkpoint)
-    if any(map(is_adapter, stored.blanks)):
+    if any(".lora_" in name for name in stored.blanks):
         raise UserError(
             f"{checkpoint} holds adapters of the script's own. Export it with --resume."
         )
     files = side_files.read(checkpoint)
     model = skeleton_of(hub.load_config(checkpoint)) if "config.json" in files else None
     return Export(model, stored.blanks, stored.read, files)
-
-
-def _of_lora(checkpoint: Path, base: str | None) -> Export:
-    settings = json.loads((checkpoint / "adapter_config.json").read_text())
-    if base:
-        settings["base_model_name_or_path"] = os.path.abspath(base) if os.path.isdir(base) else base
-        settings["revision"] = None
-    model = lora.open_base(hub.load_config(checkpoint), settings)
-    saved = (read_manifest(checkpoint) or {})["run"]["LoRA"]
-    saved.pop("quantized", None)  # An export takes the base as it was before that.
-    if not lora.is_same_lora(saved, lora.describe_lora(model)):
-        name = settings["base_model_name_or_path"]
-        raise UserError(f"{name} is not the model that {checkpoint} adapts. Name that with --base.")
-    return onto_base(model, read_weights(checkpoint), side_files.read(checkpoint))
 
 
 def _main() -> None:

@@ -209,7 +209,7 @@ def test_the_adapter_is_written_before_a_merge_fails(lab):
 def _with_dead_adapters(_):
     """As version 1.1 had them."""
     patch.setattr(
-        "finetuning.lora.layers.modules_called_on_text", lambda x: set(dict(x.named_modules()))
+        "finetuning.lora.targets.modules_called_on_text", lambda x: set(dict(x.named_modules()))
     )
 
 

@@ -202,3 +202,14 @@ def find_blocks(model: nn.Module) -> tuple[type[nn.Module], ...]:
 def _is_layer(module: nn.Module) -> bool:
     """It has parts, and is not one of PyTorch's own containers."""
     return bool(list(module.children())) and not type(module).__module__.startswith("torch.")
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return hasattr(model, "peft_config")
+
+
+def count_values(model: Any) -> int:
+    """A quantized layer counts as the weight that it stands for."""
+    count = sum(weight.numel() for weight in model.parameters() if weight.is_floating_point())
+    quantized = [layer for layer in model.modules() if type(layer).__name__ == "NF4Linear"]
+    return count + sum(layer.in_features * layer.out_features for layer in quantized)

@@ -1,4 +1,4 @@
-"""Write a folder for `from_pretrained`, or one for peft. Every rank makes every call."""
+"""Write a folder for `from_pretrained`. Every rank makes every call."""
 
 import copy
 import json
@@ -15,12 +15,10 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from utils import adapters
-from utils.checkpoint import DISK_ERRORS, Tensors, without_aliases, write_tensors
+from utils.checkpoint import DISK_ERRORS, Tensors, write_tensors
 from utils.errors import UserError
-from utils.initialization import derive_seed, empty_off_the_heap, values_of
+from utils.initialization import derive_seed, empty_off_the_heap
 
-from ..lora import layers as lora
 from ..ranks import is_first, together
 from . import side_files
 
@@ -31,27 +29,13 @@ _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # Of fp32's fraction.
 class Export:
     """A trained model, of which no rank holds more than one file at a time."""
 
-    model: Any  # For its names and adapters. None, for tensors of which no more is known.
+    model: Any  # For its names. None, for tensors of which no more is known.
     stored: Tensors  # Of which only the names, shapes and types are used.
     read: Callable[[list[str]], Tensors]  # Gives some of those tensors whole, at least on rank 0.
     files: side_files.Files
 
-    def write_adapter(self, folder: Path, dtype: torch.dtype | None) -> None:
-        """It is small, so by default it stays in fp32."""
-        names = [name for name in self.stored if adapters.is_adapter(name)]
-        weights = self.read([name for name in names if ".trainable_tokens_original" not in name])
-        with _writing(folder):
-            if not is_first():
-                return
-            # With a config.json, the folder would pass for a whole model.
-            files = {name: self.files[name] for name in self.files if name != "config.json"}
-            side_files.write(files | lora.adapter_config(self.model), folder)
-            named = {lora.name_in_peft(name): weights[name] for name in weights}
-            named = {name: narrowed(named[name], dtype or torch.float32, name) for name in named}
-            write_tensors(named, folder / "adapter_model.safetensors")
-
     def write_model(self, folder: Path, dtype: torch.dtype | None, shard_size: int) -> None:
-        """With any adapters merged, and by default in the type of its source."""
+        """By default in the type of its source."""
         dtype = dtype or side_files.dtype_of(self.files)
         converter = _Converter(self.model, self.stored, dtype)
         groups = converter.groups()
@@ -72,27 +56,17 @@ class Export:
         waiting: Tensors = {}
         for names in groups:
             tensors = self.read(names)
-            with _writing(folder):
+            with writing(folder):
                 if is_first():
                     waiting |= converter.convert(tensors)
                     _write_whole_files(waiting, split.filename_to_tensors, folder)
             del tensors  # Or the next would be read while these are still held.
-        with _writing(folder):
+        with writing(folder):
             if is_first():
                 side_files.write(files, folder)
 
 
-def onto_base(base: Any, adapter_weights: Tensors, files: side_files.Files) -> Export:
-    """`base` is from `lora.open_base`, so its weights are read from its files, one at a time."""
-    weights = without_aliases(base, base.state_dict(keep_vars=True)) | adapter_weights
-
-    def read(names: list[str]) -> Tensors:
-        return {name: values_of(weights[name]).detach() for name in names if is_first()}
-
-    return Export(base, weights, read, files)
-
-
-def _writing(folder: Path) -> Any:
+def writing(folder: Path) -> Any:
     return together(f"cannot write to {folder.parent}: {{}}. Make room there.", catch=DISK_ERRORS)
 
 
@@ -132,22 +106,18 @@ class _Converter:
             for name, tensor in stored.items()
         }
         self._dtype = dtype
-        self._layers = adapters.lora_layers(model) if model is not None else {}
         self._stock = _stock_skeleton(model)
         self._buffers = set(dict(self._stock.named_buffers())) if self._stock else set()
         # transformers has no public names for these two lists.
         self._in_fp32 = getattr(self._stock, "_keep_in_fp32_modules_strict", None) or ()
         unsaved = getattr(self._stock, "_keys_to_ignore_on_save", None) or ()
 
-        names = {
-            name: adapters.plain_name(name) for name in stored if not adapters.is_adapter(name)
-        }
         # Of a tied weight's names, transformers keeps the one that the others follow.
         follows = getattr(self._stock, "all_tied_weights_keys", {})
-        present = set(names.values())
-        for stored_name, name in names.items():
-            if follows.get(name, name) not in present:
-                names[stored_name] = follows[name]
+        names = {name: name for name in stored}
+        for name in stored:
+            if follows.get(name, name) not in stored:
+                names[name] = follows[name]
         self._names = {
             stored_name: name for stored_name, name in names.items() if name not in unsaved
         }
@@ -156,7 +126,7 @@ class _Converter:
         weights = {}
         for stored in filter(self._names.__contains__, tensors):
             name = self._names[stored]
-            tensor = adapters.merged_weight(self._layers, stored, tensors)
+            tensor = tensors[stored]
             if tensor.is_floating_point() and name not in self._buffers:
                 stays_wide = any(part in name for part in self._in_fp32)
                 tensor = narrowed(tensor, torch.float32 if stays_wide else self._dtype, name)
@@ -170,8 +140,7 @@ class _Converter:
         layers: dict[str, list[list[str]]] = {}
         for name in self._names:
             in_layer = re.match(r".*?\.\d+\.", name)
-            parts = adapters.parts_of(self._layers, name)
-            layers.setdefault(in_layer[0] if in_layer else "", []).append(parts)
+            layers.setdefault(in_layer[0] if in_layer else "", []).append([name])
         groups = []
         for singles in layers.values():
             whole = [[name for parts in singles for name in parts]]

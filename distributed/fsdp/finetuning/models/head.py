@@ -47,7 +47,7 @@ def use_chunked_loss(model: Any) -> None:
         return
     if getattr(model.config, "final_logit_softcapping", None):
         return
-    if type(model.get_output_embeddings()) is nn.Linear:  # With an adapter on it, it is not.
+    if type(model.get_output_embeddings()) is nn.Linear:  # Not a wrapper around one.
         model.get_output_embeddings().__class__ = ChunkedHead
 
 

@@ -1,6 +1,5 @@
 """Reach a model's files, in a folder or on the hub."""
 
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import transformers
 from huggingface_hub import try_to_load_from_cache
 
+import finetuning
 from utils.errors import UserError
 
 from ..ranks import local_rank, together
@@ -20,10 +20,18 @@ def cannot_load(name: str) -> str:
     return f"cannot load --model {name}: {{}}. {advice}"
 
 
+def holds_adapter(folder: str | Path) -> bool:
+    return os.path.isfile(os.path.join(folder, "adapter_config.json"))
+
+
+def whole_model(name: str) -> str:
+    """`name` or, if that holds only what was trained on top of a base, the base."""
+    return finetuning.lora.base_of(name) if holds_adapter(name) else name
+
+
 def read_config(name: str) -> Any:
-    """For an adapter, that of its base. Every rank makes the call."""
-    if adapter := read_adapter_settings(name):
-        name = adapter["base_model_name_or_path"]
+    """Every rank makes the call."""
+    name = whole_model(name)
 
     def load(**options: Any) -> Any:
         if name.startswith(("/", ".")) and not Path(name).is_dir():
@@ -31,18 +39,6 @@ def read_config(name: str) -> Any:
         return load_config(name, **options)
 
     return load_in_turns(name, load, failure=cannot_load(name))
-
-
-def read_adapter_settings(name: str) -> dict[str, Any] | None:
-    """If `name` is an adapter's folder, its adapter_config.json. Every rank makes the call."""
-    path = Path(name, "adapter_config.json")
-    with together(f"cannot read {path}: {{}}. Mend it.", catch=Exception):
-        settings = json.loads(path.read_text()) if path.is_file() else None
-        if settings is not None and not (
-            settings.get("r") and settings.get("base_model_name_or_path")
-        ):
-            raise ValueError("it needs LoRA's r, and a base_model_name_or_path")
-    return settings
 
 
 def load_config(name: str | Path, **options: Any) -> Any:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+import finetuning
 from utils.errors import UserError
 from utils.initialization import defer, draw_fresh
 
-from ..lora import layers as lora
 from ..ranks import local_rank, say, together
 from . import architectures, side_files
 from .architectures import UNQUANTIZE
@@ -29,8 +29,8 @@ from .hub import (
     is_checkpoint,
     load_in_turns,
     local_file,
-    read_adapter_settings,
     read_config,
+    whole_model,
 )
 from .kernels import fuse_kernels
 from .meta import modules_called_on_text
@@ -40,11 +40,8 @@ from .stored import StoredWeights
 class Trained(NamedTuple):
     """Which weights learn. By default, all."""
 
-    lora_rank: int | None = None
-    lora_alpha: float | None = None
-    lora_targets: Sequence[str] | None = None
+    lora: "finetuning.lora.Settings | None" = None
     freeze: Sequence[str] | None = None
-    quantize_on: torch.device | None = None  # Where the frozen weights are brought to 4 bits.
     may_start_fresh: bool = False  # Even the layers that the model's files lack.
 
 
@@ -70,8 +67,7 @@ def open_model(
         )
     trained = trained or Trained()
     given = name
-    if adapter := read_adapter_settings(name):
-        name = adapter["base_model_name_or_path"]
+    name = whole_model(given)
     config = read_config(name)
     config.update(config_changes)
     architectures.check_config(config, auto.__name__)
@@ -84,12 +80,13 @@ def open_model(
             side_files.fetch(name)
 
     torch.manual_seed(seed)  # All ranks draw the same for weights not in the file.
+    missing: list[str] = []
     with _showing_warnings():
         if empty or shapes_only or is_checkpoint(name):
             with together(cannot_load(name), catch=Exception):
                 model = _skeleton(auto, config, **settings)
         else:
-            model = _pretrained(auto, name, config, settings, trained)
+            model, missing = _pretrained(auto, name, config, settings, trained)
         if model.can_generate() and (file := local_file(given, "generation_config.json")):
             model.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
     if is_checkpoint(name):
@@ -101,12 +98,8 @@ def open_model(
     model.config.architectures = [type(model).__name__]
     model.config.dtype = source.dtype or model.config.dtype  # The export's, by default.
 
-    if adapter:
-        lora.load_adapter(model, given, adapter)
-    elif trained.lora_rank:
-        lora.add_lora(model, trained.lora_rank, trained.lora_alpha, trained.lora_targets)
-    if trained.quantize_on:
-        lora.quantize_base(model, trained.quantize_on)
+    if trained.lora or name != given:
+        finetuning.lora.adapt(model, given, trained.lora, lacking=missing)
     for pattern in trained.freeze or ():
         freeze(model, pattern)
     if not any(weight.requires_grad for weight in model.parameters()):
@@ -125,7 +118,8 @@ def _skeleton(auto: Any, config: Any, **settings: Any) -> Any:
 
 def _pretrained(
     auto: Any, name: str, config: Any, settings: dict[str, Any], trained: Trained
-) -> Any:
+) -> tuple[Any, list[str]]:
+    """Also returns the names of the weights that its files lack."""
     load = partial(
         load_deferred,
         auto.from_pretrained,
@@ -142,14 +136,12 @@ def _pretrained(
     if missing := sorted(report["missing_keys"]):
         _check_missing(model, missing, sorted(report["unexpected_keys"]), trained)
     _widen_buffers(model, auto, config)
-    return model
+    return model, missing
 
 
 def _check_missing(model: Any, missing: list[str], unused: list[str], trained: Trained) -> None:
     """A fresh head is fine. Fresh layers would pass for a pretrained model, and be none."""
     name = model.config.name_or_path
-    if trained.lora_rank:
-        raise UserError(f"{name} lacks {missing[0]}, which LoRA would not train. Drop --lora-rank.")
     blocks = architectures.find_blocks(model)
     outer = [part for part in model.modules() if isinstance(part, blocks)]
     needed = {part for one in [*outer, model.get_input_embeddings()] for part in one.modules()}
@@ -195,7 +187,7 @@ def _widen_buffers(model: Any, auto: Any, config: Any) -> None:
         return
     stored = model.state_dict()
     skeleton = _skeleton(auto, copy.deepcopy(config))
-    with torch.random.fork_rng(devices=[]):  # Drawing seeds anew, and adapters are still to draw.
+    with torch.random.fork_rng(devices=[]):  # Drawing seeds anew, and more is still to draw.
         for name, buffer in narrow.items():
             buffer.data = buffer.float() if name in stored else draw_fresh(skeleton, name, seed=0)
 

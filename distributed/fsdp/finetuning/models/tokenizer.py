@@ -1,21 +1,19 @@
 """Open a model's tokenizer, with the special tokens that the model's kind of training needs."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+import finetuning
 from utils.errors import UserError
 
 from ..chats.templates import template_of
 from ..data import Splits, frame
 from ..data.tokens import end_ids, model_stop_ids
-from ..lora import layers as lora
-from ..ranks import say
-from .architectures import auto_class_name
-from .hub import load_in_turns, load_tokenizer
+from .architectures import auto_class_name, has_adapters
+from .hub import holds_adapter, load_in_turns, load_tokenizer
 
 _FRAMING = "bos", "eos", "unk", "sep", "pad", "cls", "mask"
 
@@ -41,10 +39,7 @@ def tokenizer_for(
 ) -> Any:
     """`chat_template` is the text of one, to take the place of the tokenizer's own."""
     config = model.config.get_text_config()
-    if (
-        Path(name, "adapter_config.json").exists()
-        and not Path(name, "tokenizer_config.json").exists()
-    ):
+    if holds_adapter(name) and not Path(name, "tokenizer_config.json").exists():
         name = model.config.name_or_path  # That of its base.
     tokenizer = open_tokenizer(name, config.vocab_size)
     if chat_template:
@@ -98,7 +93,7 @@ def fit_to_tokens(
     *,
     allow_lossy: bool = False,
 ) -> None:
-    """Refuse tokens that the model lacks. Under LoRA, train the rows of those it has never seen."""
+    """Refuse tokens that the model lacks, or that it has never seen and could not learn."""
     highest = max(report.highest_id for report in splits.reports)
     size = model.config.get_text_config().vocab_size
     if highest >= size:
@@ -110,37 +105,23 @@ def fit_to_tokens(
     embeddings = model.get_input_embeddings()
     if any(weight.requires_grad for weight in embeddings.parameters()):
         return
-    used = splits.reports[0].added_ids
-    if not hasattr(model, "peft_config"):
-        if not allow_lossy and (unseen := _never_seen(tokenizer, used, size)):
-            raise UserError(
-                f"the data has the added tokens {unseen[:10]}, which frozen embeddings cannot "
-                "learn. Train them or, if the model knows these tokens, pass --allow-lossy-data."
-            )
-        return
-
-    tokens = None
-    if resumed and (resumed / "adapter_config.json").exists():
-        tokens = json.loads((resumed / "adapter_config.json").read_text()).get(
-            "trainable_token_indices"
+    if has_adapters(model):
+        finetuning.lora.train_new_tokens(model, tokenizer, splits, units, resumed)
+    elif not allow_lossy and (unseen := never_seen(model, tokenizer, splits.reports[0].added_ids)):
+        raise UserError(
+            f"the data has the added tokens {unseen[:10]}, which frozen embeddings cannot "
+            "learn. Train them or, if the model knows these tokens, pass --allow-lossy-data."
         )
-    elif len(splits.train) and _never_seen(tokenizer, used, size):
-        tokens = used
-        say(f"LoRA also trains the new tokens {tokenizer.convert_ids_to_tokens(used)[:20]}.")
-    if tokens and (embeddings in units or model.get_output_embeddings() in units):
-        raise UserError("new tokens cannot be trained in a unit of their own. Pass --wrap block.")
-    if tokens:
-        lora.train_tokens(model, tokens)
 
 
-def _never_seen(tokenizer: Any, added_ids: list[int], vocab_size: int) -> list[str]:
+def never_seen(model: Any, tokenizer: Any, added_ids: list[int]) -> list[str]:
     """A model knows the tokens that frame a text and, if it stops by it, those of its template."""
     framing = [tokenizer.special_tokens_map.get(f"{role}_token") for role in _FRAMING]
     tokens = tokenizer.convert_ids_to_tokens(added_ids)
     tokens = [token for token in tokens if token.strip() and token not in framing]
     if not tokens:
         return []
-    own = open_tokenizer(tokenizer.name_or_path, vocab_size)
+    own = open_tokenizer(tokenizer.name_or_path, model.config.get_text_config().vocab_size)
     stops = {*model_stop_ids(own), own.eos_token_id}
     if own.chat_template and stops.issuperset(template_of(own).stop_ids):
         return [token for token in tokens if token not in str(own.chat_template)]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..models.sizes import count_values
+from ..models.architectures import count_values
 from ..run.flags import Flags
 from ..run.sharding import export_bytes, shard_bytes, shard_elements
 
@@ -19,8 +19,7 @@ def describe_host(own: _Units, args: Flags, offloaded: list[int]) -> str:
     dtype = root.config.dtype or torch.float32
     checkpoint = _checkpoint_bytes(own, replace(args, shard_size=1))
     trained = sum(weight.numel() for weight in root.parameters() if weight.requires_grad)
-    adapter = trained if args.lora_rank else 0
-    export = export_bytes(args, values=count_values(root), adapter=adapter, source_dtype=dtype)
+    export = export_bytes(args, values=count_values(root), trained=trained, source_dtype=dtype)
 
     memory = f"{in_gib(_host_bytes(own, args) + sum(map(_pinned, offloaded)))} a rank"
     on_rank_0 = min(export, args.export_shard_size)  # One file of the export.
@@ -64,7 +63,7 @@ def _checkpoint_bytes(own: _Units, args: Flags) -> int:
     """A rank's part of it: the weights, and AdamW's two moments of the trained ones."""
     weights = [weight for unit in own.values() for weight in unit]
     trained = [weight for weight in weights if weight.requires_grad]
-    saved = trained if args.lora_rank else weights
+    saved = trained if args.saves_trained_only else weights
     return shard_bytes(list(own)[-1], saved, args) + 8 * shard_elements(trained, args)
 
 

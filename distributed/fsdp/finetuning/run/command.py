@@ -17,12 +17,13 @@ from typing import Any, Generic, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
+import finetuning
 from utils.errors import UserError
 from utils.mixed_precision import DTYPES, choose_precision
 
 from ..data.sources import is_pattern
 from ..models.architectures import default_prefix, input_length
-from ..models.hub import is_checkpoint, read_adapter_settings, read_config
+from ..models.hub import holds_adapter, is_checkpoint, read_config
 from ..ranks import gather, local_ranks, say
 from .flags import CausalFlags, Flags, Origin, SummaryFlags
 from .launching import choose_device, count_gpus
@@ -55,7 +56,6 @@ class Command(Generic[_Flags]):
     parser: argparse.ArgumentParser
     words: list[str]
     given: _Values
-    lora_lr: float | None
 
     @property
     def defaults(self) -> _Values:
@@ -74,14 +74,9 @@ def parse_command(
     kind: type[_Flags],
     argv: Sequence[str] | None,
     description: str | None,
-    *,
-    lora_lr: float | None = None,
     **defaults: Any,
 ) -> Command[_Flags]:
-    """`kind` is a dataclass of flags, and `defaults` overrule its own.
-
-    `lora_lr` is the default of --lr for a run with LoRA.
-    """
+    """`kind` is a dataclass of flags, and `defaults` overrule its own."""
     parser = _Parser(description=description, allow_abbrev=False)
     section: Any = parser
     for declared in fields(kind):
@@ -93,9 +88,7 @@ def parse_command(
             section.add_argument(_spelling(declared), **options)
     parser.set_defaults(**defaults)
     words = list(sys.argv[1:] if argv is None else argv)
-    return Command(
-        kind, parser, words=[sys.argv[0], *words], given=_given(parser, words), lora_lr=lora_lr
-    )
+    return Command(kind, parser, words=[sys.argv[0], *words], given=_given(parser, words))
 
 
 def _spelling(declared: Field[Any]) -> str:
@@ -137,12 +130,13 @@ def settle_flags_on_all_ranks(command: Command[_Flags]) -> _Flags:
         inherited = command.parse_again({x: recorded[x] for x in recorded if x not in given})
     except UserError as error:
         raise UserError(f"in the run's run.json, {error} Mend it, or give that flag.") from None
-    if not is_checkpoint(model := (defaults | inherited | given)["model"]):
-        given = _with_rank_of_adapter(model, given)
+    model = (defaults | inherited | given)["model"]
+    if holds_adapter(model) and not is_checkpoint(model):
+        given |= finetuning.lora.flags_of_folder(model, given)
     if record.earlier_rules:
         defaults |= {name: value for name, value in _EARLIER_DEFAULTS.items() if name in defaults}
-    elif command.lora_lr and (inherited | given).get("lora_rank"):
-        defaults["lr"] = command.lora_lr
+    elif (inherited | given).get("lora_rank"):
+        defaults |= finetuning.lora.DEFAULTS
 
     asked = _without_conflicts(defaults, inherited, given)
     args = Namespace(**asked)
@@ -181,19 +175,6 @@ def _absolute_if_local(source: str) -> str:
     return os.path.abspath(path) if os.path.exists(path) or is_pattern(path) else source
 
 
-def _with_rank_of_adapter(model: str, given: _Values) -> _Values:
-    """If `model` is an adapter's folder, the run goes on training that adapter."""
-    adapter = read_adapter_settings(model)
-    if adapter is None:
-        return given
-    if (
-        given.get("lora_rank", adapter["r"]) != adapter["r"]
-        or {"lora_alpha", "lora_targets"} & given.keys()
-    ):
-        raise UserError(f"{model} is an adapter, which has its own shape. Drop the --lora flags.")
-    return given | {"lora_rank": adapter["r"]}
-
-
 def _without_conflicts(defaults: _Values, inherited: _Values, given: _Values) -> _Values:
     """In a conflict, a flag that only a resumed run's record asks for goes back to its default."""
     inherited = {x: value for x, value in inherited.items() if value not in (None, defaults[x])}
@@ -223,18 +204,10 @@ def _conflicts(args: Namespace, inherited: Collection[str]) -> Iterator[tuple[st
     ]:
         if getattr(args, name) and not getattr(args, needed):
             yield (f"--{name} needs --{needed}.".replace("_", "-"),)
-    if not args.merge and not args.lora_rank:
+    if args.lora_rank:
+        yield from finetuning.lora.conflicts(args)
+    elif not args.merge:
         yield ("--no-merge needs --lora-rank.",)
-    if args.lora_rank and args.from_scratch:
-        yield ("LoRA adapts pretrained weights. Drop --from-scratch or --lora-rank.",)
-    if args.lora_rank and not find_spec("peft"):
-        yield ("--lora-rank needs `pip install peft`.",)
-    if args.quantize and not args.dry_run and not find_spec("bitsandbytes"):
-        yield ("--quantize needs `pip install bitsandbytes`.",)
-    if args.quantize and torch.__version__ < "2.13":
-        yield ("--quantize needs torch 2.13, whose FSDP2 shards bytes. Update it.",)
-    if args.quantize and args.fsdp_version == 1:
-        yield "--quantize needs --fsdp-version 2, since FSDP1 has one type a unit.", "fsdp_version"
     if getattr(args, "rouge_examples", 0) and not find_spec("rouge_score"):
         yield ("ROUGE needs `pip install rouge-score`. Or pass --rouge-examples 0.",)
     if args.tensorboard and not find_spec("tensorboard"):

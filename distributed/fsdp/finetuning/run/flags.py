@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
+import finetuning
 from utils.mixed_precision import DTYPES, Precision
 
 from ..data import Sources
@@ -257,9 +258,13 @@ class Flags:
 
     @property
     def trained(self) -> Trained:
-        return Trained(self.lora_rank, self.lora_alpha, self.lora_targets, self.freeze,
-            quantize_on=self.device if self.quantize else None,
-            may_start_fresh=self.origin.earlier_rules)
+        lora = finetuning.lora.Settings.of(self) if self.lora_rank else None
+        return Trained(lora, self.freeze, may_start_fresh=self.origin.earlier_rules)
+
+    @property
+    def saves_trained_only(self) -> bool:
+        """Whether checkpoints leave out the frozen weights, which --model has."""
+        return bool(self.lora_rank)
 
     @property
     def only_looks(self) -> bool:

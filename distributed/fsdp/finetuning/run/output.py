@@ -18,19 +18,18 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LRScheduler
 
+import finetuning
 from utils import checkpoint
-from utils.adapters import is_adapter
 from utils.checkpoint import Tensors, TrainState
 from utils.errors import UserError
 from utils.fsdp1 import plain_name
 from utils.ranks import make_mesh
 
 from ..data import Batch
-from ..lora import layers as lora
 from ..models import side_files
-from ..models.export import Export, onto_base
+from ..models.architectures import count_values, has_adapters
+from ..models.export import Export
 from ..models.flops import FlopCounter
-from ..models.sizes import count_values, is_quantized
 from ..ranks import gather, host_group, is_first, say, together
 from . import checkpoints, folder
 from .checkpoints import Manifest
@@ -170,10 +169,10 @@ class Output:
             trained += shard.numel() if weight.requires_grad else 0
         replicas = args.ranks // args.shard_size
         save = sum(gather(save)) // replicas if trains or not self._is_saved() else 0
-        values = count_values(model) if is_quantized(model) else sum(gather(values)) // replicas
-        adapter = sum(gather(trained)) // replicas if self._state.trained_only else 0
+        values = count_values(model) if args.quantize else sum(gather(values)) // replicas
+        trained = sum(gather(trained)) // replicas
         dtype = side_files.dtype_of(self._files)
-        return save, export_bytes(args, values=values, adapter=adapter, source_dtype=dtype)
+        return save, export_bytes(args, values=values, trained=trained, source_dtype=dtype)
 
     def _leave(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, Stopped):
@@ -278,11 +277,10 @@ class Output:
 
         export = Export(self._state.model, weights, read, gather(self._files)[0])
         if self._state.trained_only:  # First, since it is small, and all that the run has made.
-            self._export("adapter", partial(export.write_adapter, dtype=args.export_dtype))
-        if args.merge and is_quantized(self._state.model):  # The adapter goes onto the original.
-            model: Any = self._state.model
-            base = lora.open_base(model.config, lora.adapter_settings(model))
-            export = onto_base(base, read(list(filter(is_adapter, weights))), export.files)
+            write = partial(finetuning.lora.write_adapter, export, dtype=args.export_dtype)
+            self._export("adapter", write)
+        if args.merge and has_adapters(self._state.model):
+            export = finetuning.lora.merged(export)
         if args.merge:
             size = args.export_shard_size
             self._export(
@@ -352,7 +350,7 @@ class Output:
         draft = checkpoints.draft_of(self._dir)
         files = self._files
         if self._state.trained_only:
-            files = files | lora.adapter_config(self._state.model)
+            files = files | finetuning.lora.files_of(self._state.model)
         try:
             with together(group=self._group):
                 self._require_own_folder()

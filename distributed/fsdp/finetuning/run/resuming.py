@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+import finetuning
 from utils import checkpoint
 from utils.errors import UserError
 from utils.initialization import values_of
 
 from ..data import Splits
-from ..lora.layers import describe_lora, is_same_lora
-from ..models.architectures import HARMLESS
+from ..models.architectures import HARMLESS, has_adapters
 from ..models.hub import is_checkpoint, read_config
 from ..ranks import gather, is_first, say, together
 from .checkpoints import Manifest, find_damage, list_checkpoints, name_finished_draft, read_manifest
@@ -205,7 +205,7 @@ def identify(model: Any, splits: Splits, max_length: int, seed: int, batch_size:
         _TOKENS: splits.digest,
         "--seed": seed,
         "--global-batch-size": batch_size,
-        "LoRA": describe_lora(model),
+        "LoRA": finetuning.lora.identify(model) if has_adapters(model) else None,
         "train": {"name": splits.name, "kind": report.kind, "rows": report.taken},
         "validation": splits.validation_about,
     }
@@ -235,7 +235,7 @@ def _require_same_run(folder: Path, run: Manifest, model: Any) -> None:
         if saved_config.get(name) != value:
             differences.append(f"--model ({name}) was {saved_config.get(name)}, and is {value}")
     may_differ = ["train", "validation"]  # A resume may move the one, and change the other.
-    if is_same_lora(saved.get("LoRA"), run["LoRA"]):
+    if run["LoRA"] and finetuning.lora.is_same(saved.get("LoRA"), run["LoRA"]):
         may_differ.append("LoRA")
     if saved[_TOKENS] == run.get(_TOKENS):
         may_differ.append("--max-length")

@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+import finetuning
 from utils import fsdp1
 from utils.gradients import own_weights
 from utils.initialization import materializer
 from utils.ranks import make_mesh
 
-from ..lora.layers import describe_adapted
-from ..models.architectures import OUR_ATTENTION, predicts_tokens
+from ..models.architectures import OUR_ATTENTION, count_values, has_adapters, predicts_tokens
 from ..models.head import chunked_head
-from ..models.sizes import count_values
 from .flags import Flags
 
 
@@ -91,8 +90,8 @@ def describe_sharding(model: nn.Module, units: list[nn.Module], args: Flags) -> 
         "activations and gathered units are not included",
         f"each step: {args.global_batch_size} examples, {_bytes(plan.sent)} sent per rank",
     ]
-    if hasattr(model, "peft_config"):
-        lines += describe_adapted(model)
+    if has_adapters(model):
+        lines += finetuning.lora.describe(model)
     if predicts_tokens(model):
         lines.append(_describe_kernels(model))
     return "\n  ".join(lines)
@@ -199,9 +198,10 @@ def shard_with_fsdp1(model: nn.Module, units: list[nn.Module], args: Flags) -> n
     )
 
 
-def export_bytes(args: Flags, *, values: int, adapter: int, source_dtype: torch.dtype) -> int:
-    """Of `adapter/` and `model/` together. `values` counts the `adapter`'s values too."""
-    size = adapter * (args.export_dtype or torch.float32).itemsize
+def export_bytes(args: Flags, *, values: int, trained: int, source_dtype: torch.dtype) -> int:
+    """Of all exports together. The model has so many `values`, the `trained` ones included."""
+    apart = trained if args.saves_trained_only else 0  # They are an export of their own, in fp32.
+    size = apart * (args.export_dtype or torch.float32).itemsize
     if args.merge:
-        size += (values - adapter) * (args.export_dtype or source_dtype).itemsize
+        size += (values - apart) * (args.export_dtype or source_dtype).itemsize
     return size

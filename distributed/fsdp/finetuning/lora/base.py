@@ -1,0 +1,95 @@
+"""The frozen model under the adapters: quantize it, open it again, and tell it from any other."""
+
+import copy
+import hashlib
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor, nn
+
+from utils import adapters, quantization
+from utils.errors import UserError
+from utils.initialization import values_of
+
+from ..models.deferring import load_deferred
+from ..models.hub import load_config
+from ..models.meta import modules_called_on_text
+from ..ranks import gather, together
+from .files import settings_of
+from .layers import inject
+from .targets import linear_layers
+
+
+def quantize_base(model: Any, device: torch.device) -> None:
+    """The frozen linear layers, but for the head and any that shares its weight."""
+    times_used = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    names = [name for name in linear_layers(model) if not adapters.is_adapter(name)]
+    names = [name for name in names if times_used[model.get_submodule(name).weight] == 1]
+    quantization.quantize(model, [name for name in names if "token_adapter" not in name], device)
+    try:
+        modules_called_on_text(model)
+    except AttributeError:
+        raise UserError(
+            f"{type(model).__name__} reads its linear layers' weights itself. Drop --quantize."
+        ) from None
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(module, quantization.NF4Linear) for module in model.modules())
+
+
+def open_base(config: Any, settings: dict[str, Any]) -> Any:
+    """The model that an adapter_config.json names, mapped from its files, with blank adapters."""
+    name = settings["base_model_name_or_path"]
+    failure = f"cannot load the base model {name}: {{}}. To export, name it with --base."
+    with together(failure, catch=(OSError, ValueError, RuntimeError)):
+        config = copy.deepcopy(config)
+        config.dtype = load_config(name, revision=settings["revision"]).dtype
+        model, _ = load_deferred(
+            getattr(transformers, config.architectures[0]).from_pretrained,
+            name,
+            config=config,
+            revision=settings["revision"],
+            dtype="auto",
+            use_kernels=False,
+        )
+    inject(model, settings)
+    return model
+
+
+def identify(model: Any) -> dict[str, Any]:
+    """What a checkpoint of adapters alone depends on. All ranks call this, before sharding."""
+    (config,) = model.peft_config.values()
+    about = {"rank": config.r, "alpha": config.lora_alpha}
+    if is_quantized(model):
+        about["quantized"] = "nf4"
+        model = open_base(model.config, settings_of(model))
+    frozen = [weight for name, weight in model.named_parameters() if not adapters.is_adapter(name)]
+    ranks, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
+    shares = gather([_marks(values_of(weight).detach()) for weight in frozen[rank::ranks]])
+    last_values, checksums = zip(
+        *(shares[at % ranks][at // ranks] for at in range(len(frozen))), strict=True
+    )
+    # Releases up to 1.2 wrote only the first of these.
+    return about | {"frozen weights": _digest(last_values), "all their values": _digest(checksums)}
+
+
+def _marks(values: Tensor) -> tuple[float, int]:
+    as_bytes = values.contiguous().view(-1).view(torch.uint8).numpy()
+    return values[(-1,) * values.ndim].item(), zlib.crc32(as_bytes.data)
+
+
+def _digest(numbers: Sequence[float]) -> str:
+    return hashlib.sha256(repr(list(numbers)).encode()).hexdigest()[:16]
+
+
+def is_same(saved: dict[str, Any] | None, now: dict[str, Any] | None) -> bool:
+    """Of two results of `identify`."""
+    if saved is None or now is None:
+        return saved is now
+    return {"all their values": now["all their values"]} | saved == now

@@ -1,0 +1,82 @@
+"""The two exports of a model with adapters: the adapter alone, and the merged model."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from utils import adapters
+from utils.checkpoint import Tensors, without_aliases, write_tensors
+from utils.errors import UserError
+from utils.initialization import values_of
+
+from ..models import hub, side_files
+from ..models.export import Export, narrowed, writing
+from ..models.stored import read_weights
+from ..ranks import is_first
+from .base import identify, is_quantized, is_same, open_base
+from .files import files_of, name_in_peft, read_settings, settings_of
+
+
+def write_adapter(export: Export, folder: Path, dtype: torch.dtype | None) -> None:
+    """It is small, so by default it stays in fp32."""
+    names = [name for name in export.stored if adapters.is_adapter(name)]
+    weights = export.read([name for name in names if ".trainable_tokens_original" not in name])
+    with writing(folder):
+        if not is_first():
+            return
+        # With a config.json, the folder would pass for a whole model.
+        files = {name: export.files[name] for name in export.files if name != "config.json"}
+        side_files.write(files | files_of(export.model), folder)
+        named = {name_in_peft(name): weights[name] for name in weights}
+        named = {name: narrowed(named[name], dtype or torch.float32, name) for name in named}
+        write_tensors(named, folder / "adapter_model.safetensors")
+
+
+def merged(export: Export) -> Export:
+    """The model as it would be without peft, with each adapter's update added to its weight."""
+    if is_quantized(export.model):  # The adapter goes onto the original.
+        base = open_base(export.model.config, settings_of(export.model))
+        trained = export.read(list(filter(adapters.is_adapter, export.stored)))
+        export = _onto_base(base, trained, export.files)
+    layers = adapters.lora_layers(export.model)
+    own_names = {
+        adapters.plain_name(name): name for name in export.stored if not adapters.is_adapter(name)
+    }
+
+    def read(names: list[str]) -> Tensors:
+        parts = [part for name in names for part in adapters.parts_of(layers, own_names[name])]
+        tensors = export.read(parts)
+        if not is_first():
+            return {}
+        return {name: adapters.merged_weight(layers, own_names[name], tensors) for name in names}
+
+    stored = {name: export.stored[own] for name, own in own_names.items()}
+    return replace(export, stored=stored, read=read)
+
+
+def export_of_checkpoint(checkpoint: Path, identity: dict[str, Any], base: str | None) -> Export:
+    """`identity` is the run's, from its manifest. `base` is where its frozen model now is."""
+    settings = read_settings(checkpoint)
+    if base:
+        settings["base_model_name_or_path"] = os.path.abspath(base) if os.path.isdir(base) else base
+        settings["revision"] = None
+    model = open_base(hub.load_config(checkpoint), settings)
+    saved = dict(identity["LoRA"])
+    saved.pop("quantized", None)  # An export takes the base as it was before that.
+    if not is_same(saved, identify(model)):
+        name = settings["base_model_name_or_path"]
+        raise UserError(f"{name} is not the model that {checkpoint} adapts. Name that with --base.")
+    return _onto_base(model, read_weights(checkpoint), side_files.read(checkpoint))
+
+
+def _onto_base(base: Any, trained: Tensors, files: side_files.Files) -> Export:
+    """`base` is from `open_base`, so its weights are read from its files, one at a time."""
+    weights = without_aliases(base, base.state_dict(keep_vars=True)) | trained
+
+    def read(names: list[str]) -> Tensors:
+        return {name: values_of(weights[name]).detach() for name in names if is_first()}
+
+    return Export(base, weights, read, files)

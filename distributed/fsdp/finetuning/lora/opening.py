@@ -1,0 +1,60 @@
+"""Make an opened model one that LoRA trains."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from utils.errors import UserError
+
+from ..data import Splits
+from ..models.hub import holds_adapter
+from ..models.tokenizer import never_seen
+from ..ranks import say
+from .base import quantize_base
+from .files import read_settings
+from .layers import add_lora, load_adapter, train_tokens
+
+
+class Settings(NamedTuple):
+    rank: int
+    alpha: float | None = None
+    targets: Sequence[str] | None = None
+    quantize_on: torch.device | None = None  # Where the frozen weights are brought to 4 bits.
+
+    @classmethod
+    def of(cls, args: Any) -> "Settings":
+        device = args.device if args.quantize else None
+        return cls(args.lora_rank, args.lora_alpha, args.lora_targets, quantize_on=device)
+
+
+def adapt(model: Any, name: str, settings: Settings | None, *, lacking: Sequence[str]) -> None:
+    """Add the adapter in the folder `name`, or else new ones. The files have no `lacking`."""
+    if lacking:
+        raise UserError(f"{name} lacks {lacking[0]}, which LoRA would not train. Drop --lora-rank.")
+    if holds_adapter(name):
+        load_adapter(model, name, read_settings(name))
+    elif settings:
+        add_lora(model, settings.rank, settings.alpha, settings.targets)
+    if settings and settings.quantize_on:
+        quantize_base(model, settings.quantize_on)
+
+
+def train_new_tokens(
+    model: Any, tokenizer: Any, splits: Splits, units: list[nn.Module], resumed: Path | None
+) -> None:
+    """Also train the rows of the data's added tokens, if the base has never seen one of them."""
+    used = splits.reports[0].added_ids
+    tokens = None
+    if resumed and holds_adapter(resumed):
+        tokens = read_settings(resumed).get("trainable_token_indices")
+    elif len(splits.train) and never_seen(model, tokenizer, used):
+        tokens = used
+        say(f"LoRA also trains the new tokens {tokenizer.convert_ids_to_tokens(used)[:20]}.")
+    if not tokens:
+        return
+    if model.get_input_embeddings() in units or model.get_output_embeddings() in units:
+        raise UserError("new tokens cannot be trained in a unit of their own. Pass --wrap block.")
+    train_tokens(model, tokens)
