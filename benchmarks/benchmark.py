@@ -17,7 +17,6 @@ import torch
 import data_scale
 import host_memory
 import launcher
-import order
 import planned_memory
 
 _CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -165,14 +164,13 @@ def main() -> None:
         "compare": _compare,
         "options": _options,
         "scaling": _scaling,
-        "order": order.print_table,
         "plan": planned_memory.print_table,
         "host-memory": host_memory.print_table,
         "data": data_scale.print_table,
     }
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("table", choices=list(tables))
-    parser.add_argument("data", type=Path, nargs="*", help="JSONL; data and order take two files")
+    parser.add_argument("data", type=Path, nargs="*", help="JSONL; data takes two files")
     parser.add_argument(
         "--families", nargs="+", choices=list(_WORK), default=["t5", "bert", "gpt2"]
     )
@@ -183,11 +181,10 @@ def main() -> None:
     parser.add_argument("--rows", type=int, help="how many of the data's first rows")
     parser.add_argument("--epochs", type=int, default=1, help="only the last is timed")
     parser.add_argument("--plot", type=Path, default=Path("memory.png"), help="for scaling")
-    parser.add_argument("--orders", nargs="+", choices=order.ORDERS, default=order.ORDERS)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[20, 100], help="for data")
     parser.add_argument("--examples", type=int, default=10_000_000, help="for data: of input_ids")
     args, flags = parser.parse_known_args()
-    needed = {"plan": 0, "host-memory": 0, "data": 2, "order": 2}.get(args.table, 1)
+    needed = {"plan": 0, "host-memory": 0, "data": 2}.get(args.table, 1)
     if len(args.data) != needed or not all(path.is_file() for path in args.data):
         parser.error(f"{args.table} needs {needed} data file(s)")
     args.flags = flags

@@ -37,7 +37,6 @@ from runs import (
     saved_steps,
     unbroken,
 )
-from samples import PLAIN, chat, chat_model
 
 GPT2 = SOURCE / "GPT2_training.py"
 LONG = "--max-steps 24 --global-batch-size 7 --save-every 1"
@@ -300,12 +299,3 @@ def test_every_flag_is_documented():
     assert len(flags) > 50
     for flag in flags:
         assert re.search(f"`{flag}[ `]", text), flag
-
-
-@pytest.mark.slow
-def test_the_benchmark_of_the_order_trains_both_ways(lab):
-    path = lab.write([chat(f"q{n}", "x" * (1 + n)) for n in range(24)])
-    words = ["order", path, path, "--rounds", 1, "--model", chat_model(lab, PLAIN), "--lr", 0.01]
-    output = succeeds(command("python", ROOT / "benchmarks" / "benchmark.py", *words))
-    found = dict(re.findall(r"^\| (\w+) \| 1 \| (\d\.\d+) \|", output, re.MULTILINE))
-    assert found["sorted"] != found["random"]
