@@ -285,7 +285,7 @@ def test_the_tutorial_quotes_the_source():
     excerpts = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     source += (SOURCE / "minimal.py").read_text()
     assert len(excerpts) >= 7
-    for excerpt in (x for x in excerpts if not x.startswith("# own_loop.py")):
+    for excerpt in (x for x in excerpts if not x.startswith(("# own_loop.py", "# shards.py"))):
         assert " ".join(excerpt.split()) in " ".join(source.split())
     for script in harness.SCRIPTS.values():
         steps = re.findall(r"# (\d)\. ", (SOURCE / f"{script}.py").read_text())

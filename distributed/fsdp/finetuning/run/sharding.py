@@ -1,4 +1,4 @@
-"""What each rank will hold and send, from the shapes alone; what stays whole; and FSDP1."""
+"""What each rank will hold, from the shapes alone; what stays whole; and FSDP1."""
 
 import math
 import re
@@ -30,7 +30,6 @@ class Plan:
     weights: int = 0
     gradients: int = 0
     optimizer: int = 0
-    sent: int = 0
 
 
 def make_plan(model: nn.Module, units: list[nn.Module], args: Flags) -> Plan:
@@ -47,32 +46,7 @@ def make_plan(model: nn.Module, units: list[nn.Module], args: Flags) -> Plan:
         plan.weights += shard_bytes(model, weights, args)
         plan.gradients += 4 * trained
         plan.optimizer += 8 * trained
-        plan.sent += _sent(
-            gathered=gathered_bytes(weights, args),
-            reduced=trained * args.precision.reduce.itemsize,
-            is_root=unit is model,
-            args=args,
-        )
     return plan
-
-
-def _sent(gathered: int, reduced: int, is_root: bool, args: Flags) -> int:
-    """What a rank sends in a step, for one unit's shards, when collectives run in a ring."""
-    calls = math.ceil(args.global_batch_size / (args.batch_size * args.ranks))
-    # What FSDP2 does once a step, FSDP1 does in each forward call.
-    once = calls if args.fsdp_version == 1 else 1
-    if is_root and not reduced and args.fsdp_version == 2:
-        gathers = 0  # It is frozen, so it stays gathered from the first step on.
-    elif args.sharding == "grad-op":
-        gathers = once
-    elif is_root:
-        gathers = calls  # It stays gathered for the backward pass.
-    else:
-        gathers = 2 * calls
-    within_group = (args.shard_size - 1) * (gathers * gathered + calls * reduced)
-    replicas = args.ranks // args.shard_size
-    across_groups = once * 2 * (replicas - 1) * reduced // replicas
-    return within_group + across_groups
 
 
 def describe_sharding(model: nn.Module, units: list[nn.Module], args: Flags) -> str:
@@ -88,7 +62,7 @@ def describe_sharding(model: nn.Module, units: list[nn.Module], args: Flags) -> 
         f"{holder}: {_bytes(plan.weights)} weights, {_bytes(plan.gradients)} gradients, "
         f"{_bytes(plan.optimizer)} optimizer state; "
         "activations and gathered units are not included",
-        f"each step: {args.global_batch_size} examples, {_bytes(plan.sent)} sent per rank",
+        f"each step: {args.global_batch_size} examples",
     ]
     if has_adapters(model):
         lines += finetuning.lora.describe(model)
