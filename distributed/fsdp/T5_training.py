@@ -16,8 +16,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
 
 from finetuning import data, models
-from finetuning.data import Batch, Batches, Document, Example
-from finetuning.planner import Planner
+from finetuning.data import Batch, Document, Example
 from finetuning.ranks import say
 from utils.activation_checkpointing import checkpoint_activations
 from utils.checkpoint import TrainState
@@ -73,6 +72,8 @@ def summed_loss(model: nn.Module, batch: Batch) -> Loss:
 
 def shard(model: nn.Module, units: list[nn.Module], args: run.Flags) -> nn.Module:
     """Shard each unit, and then the root, which takes the rest and so keeps tied weights tied."""
+    if args.fsdp_version == 1:
+        return run.shard_with_fsdp1(model, units, args)
     materialize = materializer(model, seed=args.seed, frozen_dtype=args.precision.compute)
     mesh = make_mesh(args.device, shard_size=args.shard_size)
     mixed_precision = MixedPrecisionPolicy(
@@ -91,6 +92,7 @@ def shard(model: nn.Module, units: list[nn.Module], args: run.Flags) -> nn.Modul
             reshard_after_forward=unit is not model and args.sharding != "grad-op",
         )
     limit_inflight_gathers(model, units, limit=args.max_inflight_gathers)
+    run.tune_for_cpu(model, args.device)
     return model
 
 
@@ -114,143 +116,81 @@ def train_step(state: TrainState, batches: list[Batch], args: run.Flags) -> dict
     return {"loss": step_loss, "grad_norm": norm}
 
 
+def validate(state: TrainState, job: run.Job) -> run.Metrics:
+    return run.evaluate(state, job.validation, summed_loss)
+
+
+def summarize(state: TrainState, job: run.Job, args: run.SummaryFlags) -> run.Metrics:
+    """Write summaries of the first validation rows, and score them with ROUGE."""
+    batches = job.validation.first(args.rouge_examples)
+    return score_summaries(
+        state.model,
+        job.tokenizer,
+        batches,
+        max_new_tokens=args.max_target_length,
+        beams=args.num_beams,
+    )
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     # 1. Read the flags, and find the checkpoint to go on from, if any.
-    command = run.parse_command(
-        run.SummaryFlags,
-        argv,
-        description=__doc__,
-        model="google-t5/t5-small",
-        lr=3e-4,
-    )
-    args = run.settle_flags_on_all_ranks(command)
-    run.use_device(args.device)
-    run.set_timeout(args.timeout)
-    checkpoint = run.find_checkpoint(args)
+    args = run.start(run.SummaryFlags, argv, __doc__, model="google-t5/t5-small", lr=3e-4)
 
     # 2. Open the model without holding its weights, and choose its units.
-    model = models.open_model(
-        AutoModelForSeq2SeqLM,
-        args.model,
-        seed=args.seed,
-        empty=args.from_scratch,
-        trained=args.trained,
-        shapes_only=bool(args.dry_run),
-    )
+    model = run.open_model_to_train(AutoModelForSeq2SeqLM, args)
     blocks = models.find_blocks(model)
     units = select_units(
         model, blocks, wrap=args.wrap, min_params=args.min_params, max_depth=args.max_wrap_depth
     )
     say(run.describe_sharding(model, units, args))
-    planner = Planner(model, args, units)
-    if args.dry_run:
-        say(planner.describe_peak())
+    if args.plans_without_data:
+        run.print_memory_plan(model, units, args)
         return
 
     # 3. Tokenize the data once, and batch it by seed and step.
     tokenizer = models.tokenizer_for(model, args.model, language=args.language)
-    splits = data.load_splits(
-        args.sources,
-        tokenizer,
-        tokenize,
-        prefix=args.prefix,
-        max_input=args.max_length,
-        max_target=args.max_target_length,
-    )
-    models.fit_to_tokens(
-        model, tokenizer, splits, units, checkpoint, allow_lossy=args.allow_lossy_data
-    )
+    limits = {"max_input": args.max_length, "max_target": args.max_target_length}
+    splits = data.load_splits(args.sources, tokenizer, tokenize, prefix=args.prefix, **limits)
     example = partial(make_example, start=models.decoder_start(model, tokenizer))
-    batches_of = partial(
-        Batches,
-        example,
-        device=args.device,
-        max_length=args.max_length,
-        pad_multiple=16,  # On a GPU. Compiled, its attention has a graph apart for other lengths.
-    )
-    train = batches_of(
-        dataset=splits.train,
-        batch_size=args.batch_size,
-        global_batch_size=args.global_batch_size,
-        seed=args.seed,
-    )
-    validation = batches_of(dataset=splits.validation, batch_size=args.test_batch_size)
-    say(data.describe_examples(train, tokenizer, show=args.show_examples))
-    if args.only_looks:
+    # On a GPU, compiled attention has a graph apart for lengths that 16 does not divide.
+    job = run.prepare(args, model, units, tokenizer, splits, example, pad_multiple=16)
+    if job is None:  # The flags asked only for a look at the data.
         return
-    identity = run.identify(
-        model, splits, max_length=args.max_length, seed=args.seed, batch_size=args.global_batch_size
-    )
 
-    # 4. Shard. Compiling and recomputation come first, so that FSDP's gathers stay outside them.
-    torch.backends.cuda.enable_cudnn_sdp(train.has_few_shapes)  # It plans anew for each shape.
+    # 4. Shard. Compiling and activation checkpointing come first, so FSDP's hooks stay outside.
     if args.compile:
-        models.compile_blocks(model, blocks, static=train.has_few_shapes)
-    if args.activation_checkpointing:
-        checkpoint_activations(
-            model, blocks, every=args.activation_checkpointing, offload=args.activation_offload
-        )
-    shard_model = shard if args.fsdp_version == 2 else run.shard_with_fsdp1
-    model = shard_model(model, units, args)
-    run.tune_for_cpu(model, args.device)
+        models.compile_blocks(model, blocks, static=job.train.has_few_shapes)
+    if every := args.activation_checkpointing:
+        checkpoint_activations(model, blocks, every=every, offload=args.activation_offload)
+    model = shard(model, units, args)
 
-    # 5. Build the optimizer on the shards, and load the checkpoint into both.
+    # 5. Build the optimizer on the shards. The state is all that a checkpoint holds.
     groups = decay_groups(model, args.weight_decay)
     optimizer = torch.optim.AdamW(groups, lr=args.lr, betas=args.betas, fused=True)
-    schedule = run.make_schedule(args, train.steps_per_epoch)
-    state = TrainState(
-        model,
-        optimizer,
-        scaler=args.precision.scaler(),
-        trained_only=args.saves_trained_only,
-    )
-    if checkpoint:
-        run.load_checkpoint(state, checkpoint, identity, eval_only=args.eval_only)
-
-    def validate(rouge_examples: int = 0) -> run.Metrics:
-        metrics = run.evaluate(state, validation, summed_loss)
-        if rouge_examples and len(splits.validation):
-            first_rows = splits.validation.take(min(rouge_examples, len(splits.validation)))
-            metrics |= score_summaries(
-                model,
-                tokenizer,
-                batches_of(dataset=first_rows, batch_size=args.test_batch_size),
-                max_new_tokens=args.max_target_length,
-                beams=args.num_beams,
-            )
-        return metrics
+    scaler = args.precision.scaler()
+    state = TrainState(model, optimizer, scaler=scaler, trained_only=args.saves_trained_only)
 
     # 6. Train. Every rank makes every one of these calls.
-    with (
-        run.open_output_folder(
-            args,
-            state,
-            tokenizer=tokenizer,
-            identity=identity,
-            last_step=schedule.last_step,
-            resumed=checkpoint,
-        ) as output,
-        planner.advising_if_out_of_memory(),
-    ):
+    with run.resume_and_open_output(job, state) as output:
         if output.evaluation_due():
-            output.log(validate())
-        for step in range(state.step + 1, schedule.last_step + 1):
+            output.log(validate(state, job))
+        for step in range(state.step + 1, job.schedule.last_step + 1):
             run.seed_dropout(args.seed, step)
-            schedule.scale_learning_rates(optimizer, step)
-            batches = train.at(step)
+            job.schedule.scale_learning_rates(optimizer, step)
+            batches = job.train.at(step)
             figures = train_step(state, batches, args)
-            train.prepare(step + 1)  # While the GPU is still busy.
+            job.train.prepare(step + 1)  # While the GPU is still busy.
             output.log_step(batches, **figures)
             output.save_and_exit_if_signalled()
             if output.save_due():
                 output.save()
             if output.evaluation_due():
-                output.log(validate())
+                output.log(validate(state, job))
 
         # 7. Save and export, and only then evaluate, which can fail.
         output.save_and_export()
         if args.run_validation:
-            output.log(validate(rouge_examples=args.rouge_examples))
+            output.log(validate(state, job) | summarize(state, job, args))
 
 
 if __name__ == "__main__":

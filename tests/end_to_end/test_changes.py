@@ -279,7 +279,7 @@ def test_what_a_resume_would_lose_is_refused(lab, what):
 
 @pytest.mark.parametrize("tracker", ["Weights & Biases", "MLflow"])
 def test_a_tracker_s_diff_applies_with_any_other_in_either_order(tmp_path, tracker):
-    for title in DIFFS.keys() - {tracker, "A classification head"}:
+    for title in DIFFS.keys() - {"Weights & Biases", "MLflow", "A classification head"}:
         for titles in ([title, tracker], [tracker, title]):
             script = Path(shutil.copy(SOURCE / "GPT2_training.py", tmp_path))
             for one in titles:

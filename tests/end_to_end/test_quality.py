@@ -13,7 +13,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from finetuning.data import batching
 from finetuning.models.generation import generate
-from harness import before, before_each_step, patch, read_log
+from harness import before, before_each_step, read_log
 from reference import AUTO
 from samples import (
     edited_weights,
@@ -64,9 +64,9 @@ def test_rouge_scores_what_a_plain_process_generates(lab, ranks, layout):
 
 
 def _generate_between_steps(script):
-    batches, made = script.Batches, []
-    patch.setattr(script, "Batches", lambda *x, **y: made.append(batches(*x, **y)) or made[-1])
-    before_each_step(lambda state: state.step and generate(state.model, made[1], 3))
+    jobs = []
+    before(script.run, "resume_and_open_output", lambda job, _: jobs.append(job))
+    before_each_step(lambda state: state.step and generate(state.model, jobs[0].validation, 3))
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -22,8 +22,9 @@ from multiprocessing import connection
 from pathlib import Path
 
 import finetuning.run
-from finetuning.run import launching
+from finetuning.run import exporting, launching
 from finetuning.run.output import Output
+from finetuning.run.saving import Saver
 
 import pytest
 import torch
@@ -202,16 +203,16 @@ def before(owner, name, action):
 def before_each_step(action):
     """`action` gets the TrainState, whose `step` is still the one before."""
     states = []
-    before(Output, "__init__", lambda _, __, state, *___, **____: states.append(state))
+    before(finetuning.run, "resume_and_open_output", lambda job, state: states.append(state))
     before(finetuning.run, "seed_dropout", lambda *_: action(states[-1]))
 
 
 def no_export(_):
-    patch.setattr(Output, "_export", lambda *_: None)
+    patch.setattr(exporting, "_publish", lambda *_: None)
 
 
 def no_saves(_):
-    patch.setattr(Output, "_save", lambda *_, **__: None)
+    patch.setattr(Saver, "save", lambda *_, **__: None)
 
 
 def run_script(family, argv, probe=None, keeps=True):

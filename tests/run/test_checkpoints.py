@@ -13,8 +13,9 @@ from functools import partial
 from types import SimpleNamespace
 
 import finetuning.run
-from finetuning.run import checkpoints, output
+from finetuning.run import checkpoints, exporting, output, saving
 from finetuning.run.output import Output
+from finetuning.run.saving import Saver
 
 import pytest
 import torch
@@ -44,7 +45,7 @@ from utils.errors import UserError
 
 def _saving_only(steps, _):
     """Also returns this rank's last weights, which spares the run its export."""
-    weights, save = [], Output._save
+    weights, save = [], Saver.save
 
     def save_if_read(saver, **options):
         if saver._state.step in steps:
@@ -53,7 +54,7 @@ def _saving_only(steps, _):
     def keep_weights(saver):
         weights.extend(map(local, saver._state.model.parameters()))
 
-    patch.setattr(Output, "_save", save_if_read)
+    patch.setattr(Saver, "save", save_if_read)
     patch.setattr(Output, "save_and_export", keep_weights)
     return weights
 
@@ -289,7 +290,7 @@ def test_async_saves_overlap_training_and_hold_their_own_step(lab):
 def _announce(flag, script):
     """Leave a file that names what the run is about to do."""
     before(finetuning.run, "evaluate", lambda *_: flag.with_suffix(".evaluation").touch())
-    before(Output, "_export", lambda *_: flag.with_suffix(".export").touch())
+    before(exporting, "_publish", lambda *_: flag.with_suffix(".export").touch())
     before(checkpoint, "write_sharded", lambda *_: flag.with_suffix(".save").touch())
     before_each_step(lambda _: flag.with_suffix(".step").touch())
 
@@ -388,7 +389,7 @@ def _fast_clock(minutes_a_step, minutes_a_save, _):
         now[0] += 60 * minutes * dist.get_rank()
 
     clock = SimpleNamespace(monotonic=lambda: now[0], perf_counter=time.perf_counter)
-    patch.setattr(output, "time", clock)
+    patch.setattr(saving, "time", clock)
     before_each_step(lambda _: pass_time(minutes_a_step))
     steps = []
     before(checkpoint, "write_sharded", lambda tensors, *_: steps.append(int(tensors["step"])))

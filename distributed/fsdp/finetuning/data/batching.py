@@ -257,6 +257,17 @@ class Batches:
         self._prepared: dict[int, list[Batch]] = {}
         self.is_flat = flat and not by_length and self._gains_by_being_flat()
 
+    def first(self, rows: int) -> "Batches":
+        """The same batches, of no more than the first `rows`."""
+        return Batches(
+            self._make_example,
+            self._device,
+            self._max_length,
+            self.dataset.select(range(min(rows, len(self.dataset)))),
+            self._micro_size,
+            pad_multiple=self._pad_multiple,
+        )
+
     @property
     def _is_packed(self) -> bool:
         """Whether some rows hold several texts."""

@@ -96,7 +96,7 @@ def load_splits(
         validation_about=about,
         reports=reports,
         max_length=max_length,
-        may_be_sorted=report.kind == "text" or sources.earlier_rules,
+        may_be_sorted=report.kind == "text" or not sources.takes_chats or sources.earlier_rules,
     )
 
 

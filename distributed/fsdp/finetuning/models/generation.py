@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from utils.gradients import evaluating
 
 from ..chats.templates import template_of
+from ..data import Splits
 from ..data.batching import Batch, collate
 from ..data.tokens import encode, frame, model_stop_ids
 from ..ranks import gather
@@ -71,6 +72,12 @@ def _run_gathered(model: FullyShardedDataParallel, method: str, **inputs: Any) -
 
     inner.forward = detour
     return model(**inputs)
+
+
+def respond(model: Any, tokenizer: Any, text: str, device: torch.device, splits: Splits) -> str:
+    """Answer `text` or continue it, whichever the model has learned from `splits`."""
+    write = answer_question if splits.is_chat else continue_text
+    return write(model, tokenizer, text, device)
 
 
 def continue_text(model: Any, tokenizer: Any, text: str, device: torch.device) -> str:

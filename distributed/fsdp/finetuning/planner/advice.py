@@ -1,8 +1,6 @@
 """The memory lines of the plan, and the search for flags that fit."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from math import ceil
 from typing import Any
@@ -14,7 +12,6 @@ from utils.errors import UserError
 
 from ..models.meta import meta_copy
 from ..run.flags import Flags
-from ..run.launching import OutOfMemory
 from ..run.sharding import unit_weights
 from .command import command_for
 from .host import describe_host, in_gib
@@ -62,14 +59,6 @@ class Planner:
         if command:
             lines.append(f"The command:\n  {command}")
         return "\n".join([*lines, f"Peak per rank: {in_gib(self.peak(setting).total())}"])
-
-    @contextmanager
-    def advising_if_out_of_memory(self) -> Iterator[None]:
-        """Have the message of such an error name flags that would fit."""
-        try:
-            yield
-        except torch.OutOfMemoryError as error:
-            raise OutOfMemory(self.advise) from error
 
     def advise(self) -> str:
         """Flags that need less than those that ran out of memory. It makes no collective."""

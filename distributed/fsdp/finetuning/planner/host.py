@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..models.architectures import count_values
 from ..run.flags import Flags
 from ..run.sharding import export_bytes, shard_bytes, shard_elements
 
@@ -18,8 +17,7 @@ def describe_host(own: _Units, args: Flags, offloaded: list[int]) -> str:
     root: Any = list(own)[-1]
     dtype = root.config.dtype or torch.float32
     checkpoint = _checkpoint_bytes(own, replace(args, shard_size=1))
-    trained = sum(weight.numel() for weight in root.parameters() if weight.requires_grad)
-    export = export_bytes(args, values=count_values(root), trained=trained, source_dtype=dtype)
+    export = export_bytes(root, args, source_dtype=dtype)
 
     memory = f"{in_gib(_host_bytes(own, args) + sum(map(_pinned, offloaded)))} a rank"
     on_rank_0 = min(export, args.export_shard_size)  # One file of the export.

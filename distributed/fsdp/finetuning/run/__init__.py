@@ -16,11 +16,13 @@ def _report_uncaught(kind: type[BaseException], *rest: Any, usual: Any = sys.exc
 sys.excepthook = _report_uncaught  # Before the slow imports.
 
 from ..models.cpu import tune_for_cpu
-from .command import parse_command, settle_flags_on_all_ranks
+from .command import settle_flags_on_all_ranks
 from .flags import CausalFlags, Flags, SummaryFlags, flag
+from .job import Job, open_model_to_train, prepare, print_memory_plan, start
 from .launching import launch, set_timeout, use_device
 from .metrics import Metrics, evaluate
-from .output import open_output_folder
-from .resuming import find_checkpoint, identify, load_checkpoint
+from .output import resume_and_open_output
+from .parsing import parse_command
+from .resuming import find_checkpoint, load_checkpoint
 from .schedule import make_schedule, seed_dropout
 from .sharding import describe_sharding, place_whole_weights, shard_with_fsdp1

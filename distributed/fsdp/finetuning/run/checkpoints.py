@@ -14,7 +14,7 @@ from utils.errors import UserError
 
 from ..models import side_files
 from ..ranks import gather, is_first, together
-from .folder import discard, publish, replace_text, set_aside
+from .folder import discard, publish, replace_text, set_aside, writing_to
 
 FORMAT = 1
 Manifest = dict[str, Any]
@@ -38,8 +38,7 @@ def write_draft(
     draft: Path, tensors: checkpoint.Tensors, files: side_files.Files, about: Manifest, group: Any
 ) -> None:
     """All of a checkpoint but its name. Every rank makes the call."""
-    failure = f"cannot write to {draft.parent}: {{}}. Make room there, and --resume."
-    with together(failure, group=group):
+    with writing_to(draft.parent, group=group):
         if is_first():
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
@@ -47,14 +46,14 @@ def write_draft(
     write = checkpoint.write_full if about["form"] == "full" else checkpoint.write_sharded
     write(tensors, draft, group)
 
-    with together(failure, group=group):
+    with writing_to(draft.parent, group=group):
         paths = sorted(filter(Path.is_file, draft.rglob("*"))) if is_first() else []
     share = gather(paths, group)[0][dist.get_rank() :: dist.get_world_size()]
-    with together(failure, group=group):
+    with writing_to(draft.parent, group=group):
         sums = {path.relative_to(draft).as_posix(): _checksum(path) for path in share}
     for theirs in gather(sums, group):
         sums |= theirs
-    with together(failure, group=group):
+    with writing_to(draft.parent, group=group):
         if is_first():
             manifest = about | {"files": sums}
             if damage := _unlisted(draft, manifest):  # Rank 0 may not have seen all files.

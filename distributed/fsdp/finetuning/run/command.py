@@ -1,21 +1,15 @@
 """From a command line to a run's flags: add a resumed run's, refuse conflicts, settle defaults."""
 
-import argparse
 import json
 import os
 import secrets
-import sys
 import time
 from argparse import Namespace
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import Field, dataclass, fields
 from datetime import date
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
 import finetuning
 from utils.errors import UserError
@@ -24,13 +18,14 @@ from utils.mixed_precision import DTYPES, choose_precision
 from ..data.sources import is_pattern
 from ..models.architectures import default_prefix, input_length
 from ..models.hub import holds_adapter, is_checkpoint, read_config
-from ..ranks import gather, local_ranks, say
+from ..ranks import gather, say
+from .conflicts import count_ranks, shard_size_of, without_conflicts
 from .flags import CausalFlags, Flags, Origin, SummaryFlags
 from .launching import choose_device, count_gpus
+from .parsing import Command, Values
 from .resuming import Record, model_to_resume_with, read_record, run_folder
 
 _Flags = TypeVar("_Flags", bound=Flags)
-_Values = dict[str, Any]
 # A resume takes every flag from the run's record, with these exceptions.
 _THIS_TIME_ONLY = {
     "output_dir", "resume", "eval_only", "dry_run", "gpu_memory", "profile", "show_examples"
@@ -41,76 +36,6 @@ _FOLLOW_THE_HARDWARE = "device", "precision", "shard_size", "test_batch_size"
 _EARLIER_DEFAULTS = {"allow_lossy_data": True, "export_dtype": "fp32", "language": "own"}
 _USUAL_LENGTH = 512
 _LONGEST_CHAT = 8192
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See --help.")
-
-
-@dataclass(frozen=True)
-class Command(Generic[_Flags]):
-    """A command line, parsed. Its values are not yet settled."""
-
-    kind: type[_Flags]
-    parser: argparse.ArgumentParser
-    words: list[str]
-    given: _Values
-
-    @property
-    def defaults(self) -> _Values:
-        return vars(self.parser.parse_args([]))
-
-    def parse_again(self, recorded: _Values) -> _Values:
-        """A record's values, with the checks and the types that typed ones get."""
-        words = []
-        for declared in fields(self.kind):
-            if recorded.get(declared.name) is not None:
-                words += _as_words(declared, recorded[declared.name])
-        return dict.fromkeys(recorded) | _given(self.parser, words)
-
-
-def parse_command(
-    kind: type[_Flags],
-    argv: Sequence[str] | None,
-    description: str | None,
-    **defaults: Any,
-) -> Command[_Flags]:
-    """`kind` is a dataclass of flags, and `defaults` overrule its own."""
-    parser = _Parser(description=description, allow_abbrev=False)
-    section: Any = parser
-    for declared in fields(kind):
-        options = dict(declared.metadata)
-        options.pop("name", None)
-        if title := options.pop("section", None):
-            section = parser.add_argument_group(title)
-        if options:  # Or it is no flag.
-            section.add_argument(_spelling(declared), **options)
-    parser.set_defaults(**defaults)
-    words = list(sys.argv[1:] if argv is None else argv)
-    return Command(kind, parser, words=[sys.argv[0], *words], given=_given(parser, words))
-
-
-def _spelling(declared: Field[Any]) -> str:
-    return declared.metadata.get("name", "--" + declared.name.replace("_", "-"))
-
-
-def _given(parser: argparse.ArgumentParser, words: list[str]) -> _Values:
-    """argparse fills in no default for a name that already has a value, even None."""
-    blank = Namespace(**dict.fromkeys(vars(parser.parse_args([]))))
-    parsed = vars(parser.parse_args(words, blank))
-    return {name: value for name, value in parsed.items() if value is not None}
-
-
-def _as_words(declared: Field[Any], value: Any) -> list[str]:
-    spelling = _spelling(declared)
-    if isinstance(value, bool):
-        return [spelling if value else spelling.replace("--", "--no-", 1)]
-    if isinstance(value, list) and declared.metadata.get("nargs") not in (None, "?"):
-        return [spelling, *map(str, value)]
-    if isinstance(value, list) and "action" in declared.metadata:  # It was repeated.
-        return [f"{spelling}={one}" for one in value]
-    return [f"{spelling}={json.dumps(value) if isinstance(value, list | dict) else value}"]
 
 
 def settle_flags_on_all_ranks(command: Command[_Flags]) -> _Flags:
@@ -138,7 +63,7 @@ def settle_flags_on_all_ranks(command: Command[_Flags]) -> _Flags:
     elif (inherited | given).get("lora_rank"):
         defaults |= finetuning.lora.DEFAULTS
 
-    asked = _without_conflicts(defaults, inherited, given)
+    asked = without_conflicts(defaults, inherited, given)
     args = Namespace(**asked)
     _settle_hardware(args)
     if is_checkpoint(args.model):
@@ -157,7 +82,7 @@ def settle_flags_on_all_ranks(command: Command[_Flags]) -> _Flags:
     return command.kind(**vars(args), origin=origin)
 
 
-def _with_absolute_paths(given: _Values) -> _Values:
+def _with_absolute_paths(given: Values) -> Values:
     """So that the working folder matters no more. Hub ids stay as they are."""
     given = dict(given)
     for name in given.keys() & {"model", "train_data", "val_data"}:
@@ -175,100 +100,9 @@ def _absolute_if_local(source: str) -> str:
     return os.path.abspath(path) if os.path.exists(path) or is_pattern(path) else source
 
 
-def _without_conflicts(defaults: _Values, inherited: _Values, given: _Values) -> _Values:
-    """In a conflict, a flag that only a resumed run's record asks for goes back to its default."""
-    inherited = {x: value for x, value in inherited.items() if value not in (None, defaults[x])}
-    while True:
-        asked = defaults | inherited | given
-        conflict = next(_conflicts(Namespace(**asked), inherited), None)
-        if conflict is None:
-            return asked
-        message, *giving_way = conflict
-        yielding = [name for name in giving_way if name in inherited]
-        if not yielding:
-            raise UserError(message)
-        del inherited[yielding[0]]
-
-
-def _conflicts(args: Namespace, inherited: Collection[str]) -> Iterator[tuple[str, ...]]:
-    """Each one's message, and then the flags that may give way at a resume."""
-    if args.val_data and not args.train_data and not args.eval_only:
-        yield ("--val-data needs --train-data, or --eval-only.",)
-    for name, needed in [
-        ("train_split", "train_data"),
-        ("val_split", "val_data"),
-        ("lora_alpha", "lora_rank"),
-        ("lora_targets", "lora_rank"),
-        ("quantize", "lora_rank"),
-        ("gpu_memory", "dry_run"),
-    ]:
-        if getattr(args, name) and not getattr(args, needed):
-            yield (f"--{name} needs --{needed}.".replace("_", "-"),)
-    if args.lora_rank:
-        yield from finetuning.lora.conflicts(args)
-    elif not args.merge:
-        yield ("--no-merge needs --lora-rank.",)
-    if getattr(args, "rouge_examples", 0) and not find_spec("rouge_score"):
-        yield ("ROUGE needs `pip install rouge-score`. Or pass --rouge-examples 0.",)
-    if args.tensorboard and not find_spec("tensorboard"):
-        yield "--tensorboard needs `pip install tensorboard`.", "tensorboard"
-    if args.min_lr and args.min_lr > args.lr:
-        yield ("--min-lr is above --lr. Lower it.",)
-    if args.resume is True and args.output_dir is None:
-        yield ("--resume needs a checkpoint, or the --output-dir to look in.",)
-    for name in ("eval_only", "eval_first", "eval_every", "keep_best"):
-        guards_the_best = name == "keep_best" and name in inherited  # Of earlier commands.
-        if getattr(args, name) and not args.run_validation and not guards_the_best:
-            message = f"--no-run_validation rules out --{name.replace('_', '-')}. Drop one of them."
-            yield message, name, "run_validation"
-    yield from _layout_conflicts(args)
-
-
-def _layout_conflicts(args: Namespace) -> Iterator[tuple[str, ...]]:
-    ranks = _count_ranks(args)
-    has_gpus = all(gather(count_gpus())) or bool(args.dry_run)
-    if args.device == "cuda" and not has_gpus:
-        yield "PyTorch sees no GPU. Check the driver and the build, or pass --device cpu.", "device"
-    if args.shard_size and args.sharding != "hybrid":
-        yield "--shard-size needs --sharding hybrid.", "shard_size"
-    if ranks % (size := _shard_size(args)):
-        fix = "Pass a --shard-size that divides the number of ranks."
-        yield f"{ranks} rank(s) do not make shard groups of {size}. {fix}", "shard_size"
-    if args.min_params and args.wrap != "size":
-        yield "--min-params needs --wrap size.", "min_params"
-    if args.max_wrap_depth and args.wrap == "root":
-        yield "--max-wrap-depth needs --wrap block or size.", "max_wrap_depth"
-    if args.fsdp_version == 2:
-        if args.backward_prefetch:
-            fix = "Under FSDP2, use --max-inflight-gathers."
-            yield f"--backward-prefetch is FSDP1's. {fix}", "backward_prefetch"
-        return
-    if args.max_inflight_gathers not in (0, 2):
-        message = "FSDP1's limiter is only on or off: pass --max-inflight-gathers 2 or 0."
-        yield message, "max_inflight_gathers", "fsdp_version"
-    if args.cpu_offload and (args.global_batch_size or 0) > args.batch_size * ranks:
-        fix = "Use --fsdp-version 2, or raise --batch-size until one call takes the global batch."
-        yield f"FSDP1 with --cpu-offload cannot accumulate gradients. {fix}", "fsdp_version"
-    if args.cpu_offload and not args.dry_run and (args.device == "cpu" or not has_gpus):
-        message = "FSDP1 offloads only from a GPU. Drop --cpu-offload, or use --fsdp-version 2."
-        yield message, "fsdp_version", "cpu_offload"
-
-
-def _count_ranks(args: Namespace) -> int:
-    is_planned = args.dry_run and args.dry_run is not True
-    return args.dry_run if is_planned else dist.get_world_size()
-
-
-def _shard_size(args: Namespace) -> int:
-    if args.sharding != "hybrid":
-        return 1 if args.sharding == "none" else _count_ranks(args)
-    node = min(8, _count_ranks(args)) if args.dry_run else min(gather(local_ranks()))
-    return args.shard_size or node
-
-
 def _settle_hardware(args: Namespace) -> None:
-    args.ranks = _count_ranks(args)
-    args.shard_size = _shard_size(args)
+    args.ranks = count_ranks(args)
+    args.shard_size = shard_size_of(args)
     if not args.dry_run:
         args.device = choose_device(args.device)
     elif args.device == "auto":  # A dry run can plan for GPUs that are not here.
@@ -309,9 +143,9 @@ def _settle_for_model(args: Namespace, kind: type[Flags]) -> None:
 
 def _origin(
     command: Command[_Flags],
-    asked: _Values,
+    asked: Values,
     args: Namespace,
-    recorded: _Values,
+    recorded: Values,
     continues: bool,
     earlier_rules: bool,
 ) -> Origin:

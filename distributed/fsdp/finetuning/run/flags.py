@@ -132,6 +132,7 @@ class Flags:
     ranks: int
     max_whole_length: int | None
     origin: Origin
+    checkpoint: Path | None = None  # The one to go on from, once `start` has found it.
 
     model: str = flag(None, "hub id or folder (%(default)s)", section="model and data")
     from_scratch: bool = flag(False, "fresh weights: read only config and tokenizer")
@@ -265,6 +266,18 @@ class Flags:
     def saves_trained_only(self) -> bool:
         """Whether checkpoints leave out the frozen weights, which --model has."""
         return bool(self.lora_rank)
+
+    @property
+    def resumes_in_place(self) -> bool:
+        """Whether the run goes on from a checkpoint in its own folder."""
+        if self.checkpoint is None or self.eval_only:
+            return False
+        return self.checkpoint.resolve().parent == (self.output_dir / "checkpoints").resolve()
+
+    @property
+    def plans_without_data(self) -> bool:
+        """A dry run reads the data only where that decides the length."""
+        return bool(self.dry_run) and not (self.train_data and self.max_whole_length)
 
     @property
     def only_looks(self) -> bool:

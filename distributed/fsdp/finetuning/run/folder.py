@@ -8,9 +8,9 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 from utils.errors import UserError
 
@@ -19,19 +19,37 @@ from ..ranks import gather, is_first, say, together
 _NFS_CACHE_SECONDS = 65  # For so long, a client may remember that a name did not exist.
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[IO[str] | None]:
-    """Keep other runs out of `folder`, if it exists. The system unlocks it if the process dies.
+class Lock(NamedTuple):
+    folder: Path
+    file: IO[str] | None  # Only rank 0 has it.
 
-    Rank 0 gets the open lock file.
-    """
+    def is_lost(self) -> bool:
+        """Whether the folder was deleted under the run."""
+        if self.file is None:
+            return False
+        try:
+            return not os.path.samestat(os.fstat(self.file.fileno()), os.stat(self.file.name))
+        except OSError:
+            return True
+
+    def require_held(self) -> None:
+        if self.is_lost():
+            raise UserError(
+                f"{self.folder} was deleted or replaced, and may now be another run's. This run "
+                "stops, and writes nothing more there."
+            )
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[Lock]:
+    """Keep other runs out of `folder`, if it exists. The system unlocks it if the process dies."""
     with ExitStack() as held:
         file = None
         with together(f"cannot write to {folder}: {{}}. Pass another --output-dir."):
             if is_first() and folder.is_dir():
                 file = held.enter_context((folder / ".lock").open("a"))
                 _lock(file, folder)
-        yield file
+        yield Lock(folder, file)
 
 
 def _lock(file: IO[str], folder: Path) -> None:
@@ -47,12 +65,10 @@ def _lock(file: IO[str], folder: Path) -> None:
     )
 
 
-def is_replaced(lock: IO[str]) -> bool:
-    """Whether the folder was deleted under the run that holds its lock."""
-    try:
-        return not os.path.samestat(os.fstat(lock.fileno()), os.stat(lock.name))
-    except OSError:
-        return True
+def writing_to(output_dir: Path, group: Any = None) -> AbstractContextManager[None]:
+    """If a write in the block fails on any rank, all stop with one message."""
+    failure = f"cannot write to {output_dir}: {{}}. Make room there, and --resume."
+    return together(failure, group=group)
 
 
 def require_usable(output_dir: Path) -> None:

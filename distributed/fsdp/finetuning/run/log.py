@@ -8,7 +8,6 @@ import sys
 import time
 from contextlib import ExitStack, redirect_stdout, suppress
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -203,7 +202,7 @@ def _describe_start(args: Flags, step: int) -> dict[str, Any]:
         "command": args.origin.command,
         "working_folder": os.getcwd(),
         "step": step,
-        "checkpoint": os.path.abspath(args.resume) if isinstance(args.resume, Path) else None,
+        "checkpoint": args.checkpoint and os.path.abspath(args.checkpoint),
         "changed": args.origin.changed,
         "versions": {"python": platform.python_version(), **versions},
         "hardware": {"device": device, "ranks": args.ranks, "ranks_per_node": local_ranks()},

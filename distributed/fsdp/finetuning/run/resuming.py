@@ -188,7 +188,7 @@ def _damage(folder: Path) -> str | None:
     return next(filter(None, gather(damage)), None)
 
 
-def identify(model: Any, splits: Splits, max_length: int, seed: int, batch_size: int) -> Manifest:
+def identify(model: Any, splits: Splits, args: Flags) -> Manifest:
     """What decides a run. Call this before sharding, while the model has its first weights."""
     if not hasattr(model, "get_input_embeddings"):
         raise UserError("a run needs a model of transformers. Subclass one, or add modules to it.")
@@ -201,10 +201,10 @@ def identify(model: Any, splits: Splits, max_length: int, seed: int, batch_size:
     report = splits.reports[0]
     return {
         _START: sample,
-        "--max-length": max_length,
+        "--max-length": args.max_length,
         _TOKENS: splits.digest,
-        "--seed": seed,
-        "--global-batch-size": batch_size,
+        "--seed": args.seed,
+        "--global-batch-size": args.global_batch_size,
         "LoRA": finetuning.lora.identify(model) if has_adapters(model) else None,
         "train": {"name": splits.name, "kind": report.kind, "rows": report.taken},
         "validation": splits.validation_about,

@@ -16,6 +16,7 @@ from utils.initialization import materializer
 from utils.ranks import make_mesh
 
 from ..models.architectures import OUR_ATTENTION, count_values, has_adapters, predicts_tokens
+from ..models.cpu import tune_for_cpu
 from ..models.head import chunked_head
 from .flags import Flags
 
@@ -159,7 +160,7 @@ def _bytes(count: int) -> str:
 
 def shard_with_fsdp1(model: nn.Module, units: list[nn.Module], args: Flags) -> nn.Module:
     """What a script's `shard` does. It returns a wrapper, which takes the model's place."""
-    return fsdp1.wrap(
+    wrapper = fsdp1.wrap(
         model,
         units,
         materialize=materializer(model, seed=args.seed),
@@ -170,12 +171,15 @@ def shard_with_fsdp1(model: nn.Module, units: list[nn.Module], args: Flags) -> n
         mp_policy=args.precision.policy(),
         offload_policy=args.offload,
     )
+    tune_for_cpu(wrapper, args.device)
+    return wrapper
 
 
-def export_bytes(args: Flags, *, values: int, trained: int, source_dtype: torch.dtype) -> int:
-    """Of all exports together. The model has so many `values`, the `trained` ones included."""
+def export_bytes(model: nn.Module, args: Flags, source_dtype: torch.dtype) -> int:
+    """Of all exports together. `model` is not sharded."""
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     apart = trained if args.saves_trained_only else 0  # They are an export of their own, in fp32.
     size = apart * (args.export_dtype or torch.float32).itemsize
     if args.merge:
-        size += (values - apart) * (args.export_dtype or source_dtype).itemsize
+        size += (count_values(model) - apart) * (args.export_dtype or source_dtype).itemsize
     return size

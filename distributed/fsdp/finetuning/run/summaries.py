@@ -25,6 +25,8 @@ def score_summaries(
     model: Any, tokenizer: Any, batches: Batches, max_new_tokens: int, beams: int = 1
 ) -> dict[str, Any]:
     """Mean ROUGE F1, out of 100 as in papers, and the `predictions`."""
+    if not len(batches.dataset):
+        return {}
     settings = model.generation_config.to_diff_dict()
     if shaping := [f"{name} {settings[name]}" for name in _SHAPING if settings.get(name)]:
         say(f"The model's generation_config.json shapes these summaries: {', '.join(shaping)}.")

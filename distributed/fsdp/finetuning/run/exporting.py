@@ -1,0 +1,56 @@
+"""Write a run's results into its folder: whole, or not at all. Every rank makes every call."""
+
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import finetuning
+from utils import checkpoint
+from utils.checkpoint import Tensors, TrainState
+
+from ..models import side_files
+from ..models.architectures import has_adapters
+from ..models.export import Export
+from ..ranks import gather, is_first, say
+from . import folder
+from .flags import Flags
+
+
+def export_run(args: Flags, state: TrainState, files: side_files.Files) -> None:
+    """Rank 0 has the `files` that go beside the weights."""
+    weights = checkpoint.sharded_weights(state.model)
+
+    def read(names: list[str]) -> Tensors:
+        return checkpoint.gather_on_rank_0({name: weights[name] for name in names})
+
+    export = Export(state.model, weights, read, gather(files)[0])
+    if state.trained_only:  # First, since it is small, and all that the run has made.
+        write = partial(finetuning.lora.write_adapter, export, dtype=args.export_dtype)
+        _publish(args.output_dir / "adapter", write)
+    if not args.merge:
+        with folder.writing_to(args.output_dir):
+            if is_first():  # Of an earlier step, it would pass for the result.
+                folder.set_aside(args.output_dir / "model", args.output_dir)
+        return
+    if has_adapters(state.model):
+        export = finetuning.lora.merged(export)
+    write = partial(export.write_model, dtype=args.export_dtype, shard_size=args.export_shard_size)
+    _publish(args.output_dir / "model", write)
+
+
+def _publish(place: Path, write: Callable[[Path], None]) -> None:
+    draft = place.with_name(f".{place.name}.partial")
+    try:
+        with folder.writing_to(place.parent):
+            if is_first():
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir()
+        write(draft)
+        with folder.writing_to(place.parent):
+            if is_first():
+                folder.publish_export(draft, place)
+    finally:
+        if is_first():  # Half an export is of no use, and may have filled the disk.
+            shutil.rmtree(draft, ignore_errors=True)
+    say(f"Saved the {place.name} to {place}")

@@ -1,0 +1,130 @@
+"""The steps that the scripts share before sharding: flags, the model, and batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+import finetuning
+
+from .. import data, models
+from ..data import Batches, Splits
+from ..data.batching import MakeExample
+from ..models.meta import meta_copy
+from ..ranks import say
+from .checkpoints import Manifest
+from .command import settle_flags_on_all_ranks
+from .flags import Flags
+from .launching import set_timeout, use_device
+from .parsing import parse_command
+from .resuming import find_checkpoint, identify
+from .schedule import Schedule, make_schedule
+
+_Flags = TypeVar("_Flags", bound=Flags)
+
+
+def start(
+    kind: type[_Flags], argv: Sequence[str] | None, description: str | None, **defaults: Any
+) -> _Flags:
+    """Settle the flags, take this rank's device, and find the checkpoint to go on from, if any.
+
+    `kind` is a dataclass of flags, and `defaults` overrule its own.
+    """
+    args = settle_flags_on_all_ranks(parse_command(kind, argv, description, **defaults))
+    use_device(args.device)
+    set_timeout(args.timeout)
+    return replace(args, checkpoint=find_checkpoint(args))
+
+
+def open_model_to_train(auto: Any, args: Flags, **config_changes: Any) -> Any:
+    """`models.open_model`, as the flags ask for it."""
+    return models.open_model(
+        auto,
+        args.model,
+        seed=args.seed,
+        empty=args.from_scratch,
+        trained=args.trained,
+        shapes_only=bool(args.dry_run),
+        **config_changes,
+    )
+
+
+def print_memory_plan(model: nn.Module, units: list[nn.Module], args: Flags) -> None:
+    say(finetuning.planner.Planner(model, args, units).describe_peak())
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that is settled before the model is sharded."""
+
+    args: Flags  # With the length that the data has decided.
+    tokenizer: Any
+    train: Batches
+    validation: Batches
+    schedule: Schedule
+    identity: Manifest
+    blank: tuple[nn.Module, list[nn.Module]]  # The model and its units, without values.
+
+    def advise_on_memory(self) -> str:
+        """Flags that would fit, for a run that did not. It makes no collective."""
+        model, units = self.blank
+        return finetuning.planner.Planner(model, self.args, units).advise()
+
+
+def prepare(
+    args: Flags,
+    model: Any,
+    units: list[nn.Module],
+    tokenizer: Any,
+    splits: Splits,
+    make_example: MakeExample,
+    *,
+    flat: bool = False,
+    pad_multiple: int = 8,
+) -> Job | None:
+    """Check the tokens against the model, and batch them. None if the flags only ask for a look.
+
+    With `flat`, batches are padding-free if the model is proven for that.
+    """
+    models.fit_to_tokens(
+        model, tokenizer, splits, units, args.checkpoint, allow_lossy=args.allow_lossy_data
+    )
+    args = replace(args, max_length=splits.max_length)
+    if args.dry_run:
+        print_memory_plan(model, units, args)
+        return None
+
+    batches_of = partial(
+        Batches,
+        make_example,
+        device=args.device,
+        max_length=args.max_length,
+        by_length=splits.may_be_sorted,
+        flat=flat and models.can_run_flat(model),
+        pad_multiple=pad_multiple,
+    )
+    train = batches_of(
+        dataset=splits.train,
+        batch_size=args.batch_size,
+        global_batch_size=args.global_batch_size,
+        seed=args.seed,
+    )
+    say(data.describe_examples(train, tokenizer, show=args.show_examples))
+    if args.only_looks:
+        return None
+
+    torch.backends.cuda.enable_cudnn_sdp(train.has_few_shapes)  # It plans anew for each shape.
+    if train.is_flat:
+        models.check_flat_attention(model.config, args.device, args.precision.compute)
+    return Job(
+        args,
+        tokenizer,
+        train=train,
+        validation=batches_of(dataset=splits.validation, batch_size=args.test_batch_size),
+        schedule=make_schedule(args, train.steps_per_epoch),
+        identity=identify(model, splits, args),
+        blank=meta_copy(model, units),
+    )
