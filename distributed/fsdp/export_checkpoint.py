@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from finetuning.run.checkpoints import find_damage, read_manifest
+from finetuning.run.checkpoints import find_damage
 from finetuning.run.flags import size_in_bytes
 from finetuning.run.folder import publish
 from finetuning.run.launching import quiet_libraries
@@ -45,8 +45,7 @@ def export_checkpoint(
         raise UserError(f"{folder} is not empty. Name a new folder.")
 
     if is_lora:
-        identity = (read_manifest(checkpoint) or {})["run"]
-        export = finetuning.lora.export_of_checkpoint(checkpoint, identity, base)
+        export = finetuning.lora.export_of_checkpoint(checkpoint, base)
     else:
         export = _of_whole_model(checkpoint)
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ import pytest
 import transformers
 
 from finetuning import data
-from finetuning.data import examples
+from finetuning.chats import form, workers
 from harness import attempt_on_ranks, patch, read_log, run_script
 from reference import AUTO
 from runs import (
@@ -516,15 +516,16 @@ def test_chats_are_whole_unless_a_length_is_given(lab):
 def test_chats_are_tokenized_on_all_cores_to_the_same_tokens(tmp_path, monkeypatch):
     rows, tokenizer = [chat(f"q{n}", "x" * (n % 5 + 1)) for n in range(40)], tokenizer_with(PLAIN)
     alone = load(jsonl(tmp_path, "a.jsonl", rows), tokenizer)
-    monkeypatch.setattr(examples, "_CHATS_A_CORE", 10)
+    monkeypatch.setattr(workers, "_CHATS_A_CORE", 10)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
-    tokenize_row = examples.tokenize_row
+    tokenize_row = form._outcome_of
 
     def noted(*arguments, **options):
-        (tmp_path / f"{os.getpid()}.process").touch()
+        with (tmp_path / f"{os.getpid()}.process").open("a") as file:
+            file.write(".")
         return tokenize_row(*arguments, **options)
 
-    monkeypatch.setattr(examples, "tokenize_row", noted)
+    monkeypatch.setattr(form, "_outcome_of", noted)
     assert load(jsonl(tmp_path, "b.jsonl", rows), tokenizer).digest == alone.digest
     assert {path.stem for path in tmp_path.glob("*.process")} - {str(os.getpid())}
-    assert not (tmp_path / f"{os.getpid()}.process").exists()
+    assert (tmp_path / f"{os.getpid()}.process").read_text() == ".."  # The held-out ones.

@@ -16,8 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finetuning import data
+from finetuning.data.files import choose_files
 from finetuning.data.report import Report
-from finetuning.data.sources import choose_files
 from samples import JSONL, PAIRS, ROWS, jsonl, read, saved, table
 from utils.errors import UserError
 

@@ -299,3 +299,16 @@ def test_every_flag_is_documented():
     assert len(flags) > 50
     for flag in flags:
         assert re.search(f"`{flag}[ `]", text), flag
+
+
+def test_a_default_run_imports_no_chats_lora_planner_or_migration(lab):
+    code = "import sys, BERT_training, T5_training, finetuning.run\n"
+    for family, script in [("t5", "T5_training"), ("bert", "BERT_training")]:
+        argv = lab.argv(family, "--max-steps 1", lab.new_path(), 1)
+        code += f"def {family}(): {script}.main({argv})\n"
+    code += "finetuning.run.launch(lambda: (t5(), bert(), print('loaded:', *sys.modules)))"
+    loaded = succeeds(command("python", "-c", code, cwd=SOURCE)).partition("loaded:")[2].split()
+    assert "finetuning.run.exporting" in loaded
+    unwanted = "chats", "lora", "planner", "older_runs"
+    assert not {f"finetuning.{name}" for name in unwanted} & set(loaded)
+    assert not {"utils.adapters", "utils.quantization", "peft"} & set(loaded)

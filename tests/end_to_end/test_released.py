@@ -7,17 +7,22 @@ import pytest
 import torch
 
 from export_checkpoint import export_checkpoint
+from finetuning import older_runs
 from harness import (
     FIXTURES,
     ROOT,
     losses,
     read_log,
 )
-from runs import at, exported, resume
+from runs import at, exported, record_of, resume
 from samples import (
+    EOS,
     LORA,
+    WITH_TOOLS,
     chat,
     jsonl,
+    load,
+    tokenizer_with,
 )
 
 
@@ -62,24 +67,53 @@ def test_a_chat_checkpoint_of_f2729d3_refuses_other_data(lab, tmp_path):
         lab.attempt("gpt2", f"{flags} {path}").refused("as tokenized")
 
 
-@pytest.mark.parametrize(
-    ("name", "family"),
-    [("t5", "t5"), ("bert", "bert"), ("gpt2", "gpt2"), ("chat-lora", "gpt2"), ("f2729d3", "gpt2")],
-)
-def test_a_released_run_goes_on_with_its_own_rows_length_and_rate(lab, name, family):
-    """The first four are of f33373c. Today's defaults would choose other files, rows and steps."""
-    runs = FIXTURES / "released-runs"
-    out = shutil.copytree(runs / name, lab.new_path())
+RUNS = FIXTURES / "released-runs"
+
+
+def _copy_of(lab, name):
+    out = shutil.copytree(RUNS / name, lab.new_path())
     record = (out / "run.json").read_text()
-    (out / "run.json").write_text(record.replace('"/data/', f'"{runs}/inputs/'))
-    wanted = json.loads((runs / "losses.json").read_text())[name]
-    export_checkpoint(
-        at(out, 2),
-        lab.new_path(),
-        base=str(runs / "inputs/models/chat") if "lora" in name else None,
-    )
+    (out / "run.json").write_text(record.replace('"/data/', f'"{RUNS}/inputs/'))
+    return out
+
+
+@pytest.mark.parametrize("name", json.loads((RUNS / "losses.json").read_text()))
+def test_a_released_run_goes_on_with_its_own_rows_length_and_rate(lab, name):
+    """Those named 2.0 are of 1390cfd, and most others of f33373c. Today's rules would differ."""
+    out = _copy_of(lab, name)
+    family = record_of(out)["command"][0].partition("_")[0].lower()
+    wanted = json.loads((RUNS / "losses.json").read_text())[name]
+    base = record_of(out)["flags"]["model"] if "lora" in name else None
+    export_checkpoint(at(out, 2), lab.new_path(), base=base)
     for start in (out, at(out, 4)):  # The second is a checkpoint that this version wrote.
-        resume(start, f"--output-dir {out}", family).ok()
+        resume(start, f"--output-dir {out}", family, keeps=start != out).ok()
         assert losses(out) == pytest.approx(wanted["train"], abs=1e-5)
         assert read_log(out, "eval")[-1]["loss"] == pytest.approx(wanted["validation"], abs=1e-5)
-    assert {tensor.dtype for tensor in exported(out).values()} == {torch.float32}
+    assert "chosen" in record_of(out)
+    if not name.startswith("2.0"):
+        assert {tensor.dtype for tensor in exported(out).values()} == {torch.float32}
+
+
+def test_a_released_run_s_data_may_move_after_its_first_resume(lab):
+    out = _copy_of(lab, "t5")
+    resume(out, family="t5", keeps=False).ok()
+    moved = shutil.copytree(RUNS / "inputs" / "pairs", lab.new_path())
+    resume(out, f"--train-data {moved}", "t5", keeps=False).ok()
+    wanted = json.loads((RUNS / "losses.json").read_text())["t5"]
+    assert losses(out) == pytest.approx(wanted["train"], abs=1e-5)
+
+
+def test_chats_of_version_1_2_keep_their_tokens(tmp_path):
+    """It took JSON in a prompt for text, passed tools on as they were, and had no limit."""
+    as_json = json.dumps(chat("q")["messages"])
+    cases = [
+        ({"prompt": as_json, "completion": "x"}, f"{as_json}x{EOS}"),
+        (chat("q", "x", tools=[{"name": "f"}]), '[{"name": "f"}]u:q<end>a:x<end>'),
+        (chat(*["q", "x"] * 1001), "u:q<end>a:x<end>" * 12 + "u:q<end>"),
+    ]
+    tokenizer = tokenizer_with(WITH_TOOLS)
+    recall = older_runs.record_of({"flags": {"seed": 1}}).recall
+    for number, (row, text) in enumerate(cases):
+        path = jsonl(tmp_path, f"{number}.jsonl", [row])
+        splits = load(path, tokenizer, [path], max_length=100, recall=recall)
+        assert tokenizer.decode(splits.train[0]["input_ids"]) == text

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from safetensors.torch import load_file
 
-from finetuning.data import columns
+from finetuning.data import rows
 from harness import (
     attempt_on_ranks,
     before,
@@ -22,7 +22,7 @@ from reference import watch
 
 def count_reads(_):
     reads = []
-    before(columns, "read_tables", lambda *_, **__: reads.append(1))
+    before(rows, "read_items", lambda *_, **__: reads.append(1))
     return reads
 
 

@@ -19,8 +19,9 @@ import GPT2_training
 import T5_training
 from finetuning import data
 from finetuning.data import columns
+from finetuning.data.files import choose_files
 from finetuning.data.report import Report
-from finetuning.data.sources import choose_files
+from finetuning.data.rows import read_items
 from finetuning.models import open_model
 from reference import AUTO
 
@@ -43,9 +44,10 @@ def read(source, wanted=(None, None), split=None, report=None, **settings):
     """Each document's text and summary."""
     paths = tuple(map(str, source if isinstance(source, list) else [source]))
     sources = data.Sources(paths, train_split=split, columns=wanted, **settings)
-    files = choose_files(sources, "train")
-    tables = columns.read_tables(files, sources, "train", report or Report())
-    return [tuple(json.loads(x)[:2]) for table in tables for x in table["content"].to_pylist()]
+    selection = columns.select(choose_files(sources, "train"), sources, "train")
+    report = report or Report()
+    report.notes += selection.notes
+    return [item.content[:2] for item in read_items(selection, sources, "train", report)]
 
 
 def jsonl(folder, name, rows):
@@ -54,7 +56,7 @@ def jsonl(folder, name, rows):
 
 def load(path, tokenizer, validation=(), **settings):
     """The splits that the GPT-2 script would get, in one process."""
-    sources = data.Sources((str(path),), tuple(map(str, validation)), takes_chats=True, **settings)
+    sources = data.Sources((str(path),), tuple(map(str, validation)), causal=True, **settings)
     return data.load_splits(
         sources, tokenizer, GPT2_training.tokenize, max_length=sources.max_length
     )

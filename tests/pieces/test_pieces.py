@@ -69,6 +69,14 @@ def test_imports_point_one_way():
             assert not [name for name in _imports(path) if name.startswith(later)], path
 
 
+def test_chats_lora_and_the_planner_are_reached_only_by_their_way_in():
+    for path in SOURCE.rglob("*.py"):
+        for folder in ("chats", "lora", "planner"):
+            if path.parent.name != folder and path.name not in ("older_runs.py", "__init__.py"):
+                inner = [x for x in _imports(path) if x.startswith(f"finetuning.{folder}.")]
+                assert not inner, path
+
+
 def test_no_file_uses_a_private_name_of_another():
     for path in SOURCE.rglob("*.py"):
         for name in _imports(path):

@@ -19,7 +19,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from finetuning.data import columns
+from finetuning.data import rows
 from harness import (
     SOURCE,
     attempt_on_ranks,
@@ -153,7 +153,7 @@ def test_a_silent_rank_ends_the_run(lab, rank, how, words):
 
 
 def _slow_data(_):
-    before(columns, "read_tables", lambda *_, **__: time.sleep(6))
+    before(rows, "read_items", lambda *_, **__: time.sleep(6))
 
 
 def test_preparing_data_is_not_silence(lab):

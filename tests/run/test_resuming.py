@@ -18,6 +18,7 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from finetuning.data import choosing
 from harness import attempt_on_ranks, before, before_each_step, losses, no_export, patch, read_log
 from runs import (
     RUN,
@@ -34,6 +35,7 @@ from runs import (
 )
 from samples import (
     edited_weights,
+    jsonl,
     saved,
 )
 from utils.errors import UserError
@@ -274,3 +276,32 @@ def test_a_tilde_is_the_home_and_a_limit_in_the_past_is_said(lab, tmp_path):
     run = lab.run("gpt2", f"--resume {at(unbroken(lab), 6)} --max-steps 4")
     assert "at step 6, past the limit of 4" in run.output
     torch.testing.assert_close(exported(run.out), exported(unbroken(lab)))
+
+
+def test_a_resume_reads_what_the_run_chose_and_guesses_nothing_again(lab, tmp_path):
+    rows = [{"text": f"row {n}", "summary": f"{n}", "split": "train"} for n in range(60)]
+    jsonl(tmp_path, "data/a.jsonl", [*rows, rows[0] | {"split": "test"}])
+    whole = lab.run("t5", f"--train-data {tmp_path}/data --max-steps 3 --save-every 2").out
+    chosen = record_of(whole)["chosen"]["train"]
+    assert [(file["path"], file["columns"]) for file in chosen["files"]] == [
+        (f"{tmp_path}/data/a.jsonl", ["text", "summary"])
+    ]
+    assert chosen["left_out"] == ["test"] and len(chosen["held_out"]) == 3
+    assert checkpoints.read_manifest(at(whole, 2))["chosen"]["train"] == chosen
+
+    jsonl(tmp_path, "data/added.jsonl", rows)
+    out = copy_until(lab, whole, 2)
+    attempt_on_ranks(2, _probed, "t5", ["--resume", str(out)], _no_guesses).ok()
+    assert_same_end(out, whole)
+    assert read_log(out, "eval") == read_log(whole, "eval")
+
+    (tmp_path / "data").rename(tmp_path / "moved")
+    resume(out, family="t5").refused("data/a.jsonl, which does not exist", "new place")
+    resume(out, f"--train-data {tmp_path}/moved", "t5", keeps=False).ok()
+    assert record_of(out)["chosen"]["train"]["held_out"] == chosen["held_out"]
+    run = resume(out, f"--val-data {lab.validation_data}", "t5", keeps=False).ok()
+    assert "57 training and 5 validation" in run.output
+
+
+def _no_guesses(_):
+    patch.delattr(choosing, "_anew")

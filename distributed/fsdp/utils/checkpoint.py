@@ -8,7 +8,7 @@ call.
 
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -83,12 +83,15 @@ def save_sharded(state: TrainState, folder: Path | str) -> None:
     write_sharded(snapshot(state), folder)
 
 
-def load_sharded(state: TrainState, folder: Path | str) -> None:
-    """Each rank reads the parts that it holds now, however many ranks wrote them."""
+def load_sharded(state: TrainState, folder: Path | str, optional: Collection[str] = ()) -> None:
+    """Each rank reads the parts that it holds now, however many ranks wrote them.
+
+    Each stored tensor must have a place in `state`, unless its name is among the `optional`.
+    """
     with raise_together(f"cannot read {folder}: {{}}.", catch=Exception):
         reader = SafeReader(folder)
     shapes = {name: about.size for name, about in reader.tensors.items()}
-    _load(state, shapes, read=lambda tensors: dcp.load(tensors, storage_reader=reader))
+    _load(state, shapes, optional, read=lambda tensors: dcp.load(tensors, storage_reader=reader))
 
 
 def save_full(state: TrainState, folder: Path | str) -> None:
@@ -96,8 +99,8 @@ def save_full(state: TrainState, folder: Path | str) -> None:
     write_full(gather_on_rank_0(snapshot(state)), folder)
 
 
-def load_full(state: TrainState, folder: Path | str) -> None:
-    """Each rank cuts its shards from the file, one tensor at a time."""
+def load_full(state: TrainState, folder: Path | str, optional: Collection[str] = ()) -> None:
+    """As `load_sharded`. Each rank cuts its shards from the file, one tensor at a time."""
     with raise_together(f"cannot read {folder}: {{}}.", catch=DISK_ERRORS):
         file = safe_open(Path(folder, FULL_FILE), "pt")
 
@@ -112,7 +115,7 @@ def load_full(state: TrainState, folder: Path | str) -> None:
                 tensor.copy_(whole)
 
     shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
-    _load(state, shapes, read=read)
+    _load(state, shapes, optional, read=read)
 
 
 def export_model(
@@ -327,7 +330,12 @@ def _from_bytes(row: Tensor) -> Any:
 
 
 @torch.no_grad()
-def _load(state: TrainState, shapes: dict[str, Any], read: Callable[[Tensors], object]) -> None:
+def _load(
+    state: TrainState,
+    shapes: dict[str, Any],
+    optional: Collection[str],
+    read: Callable[[Tensors], object],
+) -> None:
     """Restore every stored tensor and keep no other optimizer state, or raise."""
     blanks = [_blank_slots(state.model, optimizer, shapes) for optimizer in state.optimizers]
     weights: dict[str, Any] = get_model_state_dict(state.model)
@@ -337,7 +345,7 @@ def _load(state: TrainState, shapes: dict[str, Any], read: Callable[[Tensors], o
     for name in (f"extra.{extra}" for extra in state.extras):
         if name in shapes:  # A row of bytes may have had another length.
             tensors[name] = torch.empty(shapes[name], dtype=torch.uint8)
-    _require_shapes(tensors, _without_dead_adapters(shapes, tensors))
+    _require_shapes(tensors, {x: shapes[x] for x in shapes if x in tensors or x not in optional})
     read(tensors)
 
     for alias, name in _aliases(state.model).items():
@@ -364,17 +372,6 @@ def _blank_slots(model: nn.Module, optimizer: Optimizer, shapes: dict[str, Any])
     slots: _Slots = blank.get("state", {})
     blank["state"] = {name: slots[name] for name in slots if f"optimizer.{name}" in stored}
     return blank
-
-
-def _without_dead_adapters(shapes: dict[str, Any], wanted: Tensors) -> dict[str, Any]:
-    """A stored LoRA matrix that never had a gradient changes nothing, and need not be here."""
-    trained = {name.rpartition(".")[0] for name in shapes if name.startswith("optimizer.")}
-    kept = {}
-    for name, shape in shapes.items():
-        is_adapter = name.startswith("model.") and ".lora_" in name
-        if not is_adapter or name in wanted or name.replace("model", "optimizer", 1) in trained:
-            kept[name] = shape
-    return kept
 
 
 def _require_shapes(tensors: Tensors, shapes: dict[str, Any]) -> None:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from utils.errors import UserError
 
-from ..data.reading import Number, Row
+from ..data.reading import Row, as_python
 
 Message = dict[str, Any]
 
 # The columns that show a file to hold chats.
-FORMS = [
+COLUMNS = [
     ["messages"],
     ["conversations"],
     ["conversation"],
@@ -22,8 +22,6 @@ _ALPACA = ["instruction", "output"]
 _FOR_ANY_CHAT = ["system", "tools", "chat_template_kwargs"]
 _FOR_ALPACA = ["input", "history"]
 FURTHER_COLUMNS = _FOR_ANY_CHAT + _FOR_ALPACA
-# Each answer is rendered with all that comes before it, so the time grows with the square.
-_MAX_MESSAGES = 2000
 
 _ROLES = {
     "human": "user",
@@ -53,8 +51,8 @@ def columns_read(form: list[str], chat: Chat) -> list[str]:
     return form + (FURTHER_COLUMNS if form == _ALPACA else _FOR_ANY_CHAT)
 
 
-def read_chat(row: Row, form: list[str], *, earlier_rules: bool = False) -> Chat:
-    """`form` is one of `FORMS`, or any columns, of which the last holds the answer."""
+def read_chat(row: Row, form: list[str]) -> Chat:
+    """`form` is one of `COLUMNS`, or any columns, of which the last holds the answer."""
     context: list[Message] = []  # Answers among these are not learned.
     if len(form) == 1:
         turns = _messages(row.get(form[0]))
@@ -62,9 +60,8 @@ def read_chat(row: Row, form: list[str], *, earlier_rules: bool = False) -> Chat
         prompt, completion = (row.get(name) for name in form)
         if prompt is None:
             raise UserError("it has no prompt, so its answer has no question. Add or remove it.")
-        if not earlier_rules:
-            prompt = _parsed_if_messages(prompt)
-            completion = _parsed_if_messages(completion)
+        prompt = _parsed_if_messages(prompt)
+        completion = _parsed_if_messages(completion)
         context = _as_messages(prompt, role="user")
         turns = _as_messages(completion or "", role="assistant")
         if isinstance(prompt, str) and isinstance(completion, str | None):
@@ -75,16 +72,18 @@ def read_chat(row: Row, form: list[str], *, earlier_rules: bool = False) -> Chat
     else:
         turns = _exchange(row, form)
     messages = _with_system(_text(row.get("system")), context + turns)
-    if len(messages) > _MAX_MESSAGES and not earlier_rules:
-        raise UserError(f"a chat is over the limit of {_MAX_MESSAGES:,} messages. Split it.")
     # With nothing before it, an answer has no prompt that a model could be served.
     first = max(1, len(messages) - len(turns))
     answers = [at for at in range(first, len(messages)) if _is_answer(messages[at])]
 
     settings = as_python(_object(row.get("chat_template_kwargs") or {}))
-    if tools := [as_python(_parsed(tool)) for tool in _listed(row.get("tools"))]:
-        settings["tools"] = tools if earlier_rules else list(map(_as_a_server_sends_it, tools))
+    if tools := tools_of(row):
+        settings["tools"] = list(map(_as_a_server_sends_it, tools))
     return Chat(messages, answers, settings)
+
+
+def tools_of(row: Row) -> list[Any]:
+    return [as_python(_parsed(tool)) for tool in _listed(row.get("tools"))]
 
 
 def as_chat(prompt: Any, answer: Any) -> list[Message]:
@@ -98,15 +97,6 @@ def as_chat(prompt: Any, answer: Any) -> list[Message]:
 def ending_in_answer(messages: list[Message]) -> Chat:
     plain = _messages(messages)
     return Chat(plain, answers=[len(plain) - 1], settings={})
-
-
-def as_python(value: Any) -> Any:
-    """The JSON reader gives numbers as they were typed. These are numbers."""
-    if isinstance(value, Number):
-        return int(value) if value.lstrip("-").isdigit() else float(value)
-    if isinstance(value, dict):
-        return {key: as_python(inner) for key, inner in value.items()}
-    return list(map(as_python, value)) if isinstance(value, list) else value
 
 
 def _is_answer(message: Message) -> bool:

@@ -47,19 +47,18 @@ class Tokenized:
 
     examples: list[Labelled] = field(default_factory=list)
     unreached: list[str] = field(default_factory=list)  # Answers that begin past the limit.
-    losses: set[str] = field(default_factory=set)  # What the model will not see, or not learn.
-    notes: set[str] = field(default_factory=set)
+    # What happened to it, with advice. A loss is what the model will not see, or not learn.
+    losses: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
 
 
 class _PromptDoesNotFit(UserError):
     """The generation prompt leads somewhere else than to the answer."""
 
 
-def tokenize_row(
-    tokenizer: Any, chat: Chat, limit: int, today: date | None, *, earlier_rules: bool = False
-) -> Tokenized:
+def tokenize_row(tokenizer: Any, chat: Chat, limit: int, today: date | None) -> Tokenized:
     if chat.uses_template:
-        return template_of(tokenizer, today).tokenize(chat, limit, earlier_rules=earlier_rules)
+        return template_of(tokenizer, today).tokenize(chat, limit)
     if not chat.answers:
         return Tokenized()
     prompt, completion = (message["content"] for message in chat.messages)
@@ -134,36 +133,36 @@ class Template:
                 f"the chat template fails: {cause}. Mend the row, or pass another --chat-template."
             ) from None
 
-    def tokenize(self, chat: Chat, limit: int, *, earlier_rules: bool = False) -> Tokenized:
+    def tokenize(self, chat: Chat, limit: int) -> Tokenized:
         """With thinking off, if the prompt would open a block that the answers do not have."""
         try:
-            return self._tokenize(chat, limit, earlier_rules=earlier_rules)
+            return self._tokenize(chat, limit)
         except _PromptDoesNotFit:
             source = str(self._tokenizer.chat_template)
             switches = [name for name in _THINKING_SWITCHES if re.search(rf"\b{name}\b", source)]
             if not switches or switches[0] in chat.settings:
                 raise
         settings = chat.settings | {switches[0]: False}
-        result = self._tokenize(chat._replace(settings=settings), limit, earlier_rules=False)
-        result.notes.add(f"are trained with thinking off. Serve them with {switches[0]} false.")
+        result = self._tokenize(chat._replace(settings=settings), limit)
+        result.notes["are trained with thinking off"] = f"Serve them with {switches[0]} false."
         return result
 
-    def _tokenize(self, chat: Chat, limit: int, *, earlier_rules: bool) -> Tokenized:
+    def _tokenize(self, chat: Chat, limit: int) -> Tokenized:
         """One example, as long as each prompt goes on from the text so far; else a new one."""
         result = Tokenized()
         roles = [message["role"] for message in chat.messages]
         for role in set(roles).difference(_KNOWN_ROLES):
             about = f"have the unknown role {role[:40]!r}, which is not learned"
             if role == roles[-1]:
-                result.losses.add(f"{about}. If it answers, name it assistant.")
+                result.losses[about] = "If it answers, name it assistant."
             else:
-                result.notes.add(about)
+                result.notes[about] = ""
         example = None
         for number, at in enumerate(chat.answers):
             prompt = self.render(chat.messages[:at], to_answer=True, **chat.settings)
             written = self._written(chat, at, prompt)
             for part in self._left_out(chat, at, prompt, written):
-                result.losses.add(f"lose {part} in the chat template. Pass another one.")
+                result.losses[f"lose {part} in the chat template"] = "Pass another one."
             if _lacks_calls(chat.messages[at], written) and not chat.messages[at]["content"]:
                 continue  # It would teach an empty answer.
             if example is None or not prompt.startswith(example.text):
@@ -172,7 +171,7 @@ class Template:
             example.add(self._tokenizer, prompt[len(example.text) :], learned=False, limit=limit)
             no_room = len(example.input_ids) >= limit  # Later prompts are longer still.
             example.add(self._tokenizer, written, learned=True, limit=limit)
-            if no_room or (earlier_rules and len(example.input_ids) > limit):
+            if no_room:
                 later = chat.answers[number + 1 :]
                 result.unreached = [chat.messages[place]["content"] for place in later]
                 break

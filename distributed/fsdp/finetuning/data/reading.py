@@ -60,6 +60,39 @@ def _row(names: Iterable[str], cells: Iterable[Any]) -> Row:
     return row
 
 
+def require_plain_names(row: Row, columns: Iterable[str], place: object) -> None:
+    for name in columns:
+        if row.get(name) is AMBIGUOUS:
+            raise UserError(f"{place}: several columns are named {name!r}. Rename all but one.")
+
+
+def as_python(value: Any) -> Any:
+    """The JSON reader gives numbers as they were typed. These are numbers."""
+    if isinstance(value, Number):
+        return int(value) if value.lstrip("-").isdigit() else float(value)
+    if isinstance(value, dict):
+        return {key: as_python(inner) for key, inner in value.items()}
+    return list(map(as_python, value)) if isinstance(value, list) else value
+
+
+def read_rows(
+    path: Path,
+    encoding: str | None,
+    *,
+    keep: Callable[[str], bool],
+    is_header: Callable[[Iterable[str]], bool],
+) -> Rows:
+    if kind(path) == "json":
+        return read_json(path, encoding)
+    if is_columnar(path):
+        return read_arrow(path, keep)
+    return read_table(path, encoding, is_header)
+
+
+def is_columnar(path: Path) -> bool:
+    return kind(path) in ("parquet", "arrow")
+
+
 def _fault(path: Path, line: int, cause: str) -> UserError:
     return UserError(f"{path}, line {line}: {cause}.")
 

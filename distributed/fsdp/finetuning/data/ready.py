@@ -1,6 +1,7 @@
 """Rows of `input_ids`: each is one example, as it is, special tokens included."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ import pyarrow.compute as pc
 
 from utils.errors import UserError
 
+from . import reading
 from .report import CUT, Report
-from .sources import Sources
+from .rows import each_file, read_file, wanted_rows
+from .sources import DataFile, Selection, Sources
 from .tokens import IGNORE
 
 _MASKS = ["completion_mask", "assistant_masks"]  # A 0 marks a token that is no target.
@@ -20,7 +23,7 @@ _ABOUT_PACKING = ["position_ids", "seq_lengths"]
 COLUMNS = ["input_ids", "attention_mask", *_ABOUT_TARGETS, *_ABOUT_PACKING]
 
 
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
     """The first three hold the values of all rows, end to end."""
 
     ids: np.ndarray
@@ -28,45 +31,71 @@ class _Rows(NamedTuple):
     begins: np.ndarray  # Whether a token begins one of the texts that are packed into its row.
     lengths: np.ndarray
     labelled: np.ndarray  # Whether a row says itself which of its tokens are targets.
+    numbers: np.ndarray  # Counted over all files.
+    path: Path
+    rows_before: int  # In earlier files.
+
+    def place(self, index: int) -> str:
+        return f"{self.path}, row {self.numbers[index] - self.rows_before}"
 
 
-def tables(
-    path: Path, batches: Iterable[dict[str, Any]], sources: Sources, report: Report
-) -> Iterator[pa.Table]:
-    """Padding is dropped, if a mask marks it. A row that is too long becomes several examples."""
-    unused = []
-    if not sources.takes_chats:  # BERT's masks are drawn here.
-        unused += _ABOUT_TARGETS
-    if sources.earlier_rules:
-        unused += _ABOUT_PACKING
-    rows_before = 0
-    for batch in batches:
-        lists = {
-            name: _as_integer_lists(batch[name], name, path)
-            for name in COLUMNS
-            if name in batch and name not in unused
-        }
-        rows = _flatten(lists, path)
-        _require_ids(rows, path, rows_before)
-        limits = np.where(rows.labelled, sources.limit, sources.max_length)
-        table, taken = _examples(rows, limits)
+def read(selection: Selection, sources: Sources, role: str, report: Report) -> Iterator[Rows]:
+    """Padding is dropped, if a mask marks it."""
+    for file in each_file(selection, report):
+        path = Path(file.path)
+        used = [name for name in file.columns if sources.causal or name not in _ABOUT_TARGETS]
+        rows_before = report.rows
+        for numbers, batch in _batches(file, selection, sources, role, report):
+            lists = {
+                name: _as_integer_lists(batch[name], name, path) for name in used if name in batch
+            }
+            rows = _flatten(lists, numbers, path, rows_before)
+            _require_ids(rows)
+            yield rows
 
-        blank = rows.lengths == 0
-        cut = rows.lengths > limits
-        report.taken += int(taken.sum())
-        report.unwanted += int(blank.sum())
-        for marked, event, spoils in [
-            (~taken & ~blank, "had no target", True),
-            (cut & ~rows.labelled, "were cut into several", False),
-            (cut & rows.labelled, CUT, bool(sources.max_whole_length)),
-        ]:
-            place = f"{path}, row {rows_before + marked.argmax() + 1}"
-            if marked.any() and spoils:
-                report.spoil([event], place, rows=int(marked.sum()))
-            elif marked.any():
-                report.count(event, place, rows=int(marked.sum()))
-        rows_before += len(rows.lengths)
-        yield table if sources.takes_chats else table.drop_columns("labels")
+
+def _batches(
+    file: DataFile, selection: Selection, sources: Sources, role: str, report: Report
+) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
+    """The rows' numbers, and their columns. Where it can be done, without a loop over the rows."""
+    path = Path(file.path)
+    if reading.is_columnar(path) and not selection.left_out:
+        for batch in reading.read_batches(path, keep=file.columns.__contains__):
+            reading.require_plain_names(batch, file.columns, path)
+            first = report.rows + 1
+            report.rows += len(batch["input_ids"])
+            yield np.arange(first, report.rows + 1), batch
+        return
+    every = read_file(file._replace(columns=["input_ids"]), sources, keep=file.columns)
+    rows = wanted_rows(every, selection, role, report)
+    numbered = ((report.rows, row) for _, row in rows)
+    while group := list(islice(numbered, 256)):
+        columns = {name: [row.get(name) for _, row in group] for name in file.columns}
+        yield np.array([number for number, _ in group]), columns
+
+
+def examples(rows: Rows, sources: Sources, report: Report) -> pa.Table:
+    """A row that is too long becomes several. Each has the number of its `row`."""
+    limits = np.where(rows.labelled, sources.limit, sources.max_length)
+    table, taken = _examples(rows, limits)
+
+    blank = rows.lengths == 0
+    cut = rows.lengths > limits
+    report.taken += int(taken.sum())
+    report.unwanted += int(blank.sum())
+    for marked, event, spoils in [
+        (~taken & ~blank, "had no target", True),
+        (cut & ~rows.labelled, "were cut into several", False),
+        (cut & rows.labelled, CUT, bool(sources.max_whole_length)),
+    ]:
+        if not marked.any():
+            continue
+        place = rows.place(int(marked.argmax()))
+        if spoils:
+            report.spoil({event: ""}, place, rows=int(marked.sum()))
+        else:
+            report.count(event, place, rows=int(marked.sum()))
+    return table if sources.causal else table.drop_columns("labels")
 
 
 def _as_integer_lists(column: Any, name: str, path: Path) -> pa.Array:
@@ -84,7 +113,7 @@ def _as_integer_lists(column: Any, name: str, path: Path) -> pa.Array:
         raise UserError(f"{path}: {name} is not a list of integers in every row.") from None
 
 
-def _flatten(lists: dict[str, pa.Array], path: Path) -> _Rows:
+def _flatten(lists: dict[str, pa.Array], numbers: np.ndarray, path: Path, rows_before: int) -> Rows:
     """Any row may lack any column but `input_ids`."""
     if "seq_lengths" in lists:
         lists["position_ids"] = _with_positions_of(lists["seq_lengths"], lists.get("position_ids"))
@@ -112,7 +141,10 @@ def _flatten(lists: dict[str, pa.Array], path: Path) -> _Rows:
         labels = np.where(values(name, otherwise=ones), labels, IGNORE)
     begins = values("position_ids", otherwise=ones) == 0
     real = values("attention_mask", otherwise=ones) != 0
-    return _Rows(ids[real], labels[real], begins[real], _sums(real, lengths), labelled)
+    lengths = _sums(real, lengths)
+    return Rows(
+        ids[real], labels[real], begins[real], lengths, labelled, numbers, path, rows_before
+    )
 
 
 def _with_positions_of(seq_lengths: pa.Array, position_ids: pa.Array | None) -> Any:
@@ -125,15 +157,15 @@ def _with_positions_of(seq_lengths: pa.Array, position_ids: pa.Array | None) -> 
     return made if position_ids is None else pc.coalesce(position_ids, made)
 
 
-def _require_ids(rows: _Rows, path: Path, rows_before: int) -> None:
+def _require_ids(rows: Rows) -> None:
     for values in (rows.ids, np.where(rows.labels == IGNORE, 0, rows.labels)):
         bad = (values < 0) | (values >= 2**31)
         if bad.any():
-            row = rows_before + rows.lengths.cumsum().searchsorted(bad.argmax(), side="right") + 1
-            raise UserError(f"{path}, row {row}: {values[bad][0]} is not a token id. Mend it.")
+            at = int(rows.lengths.cumsum().searchsorted(bad.argmax(), side="right"))
+            raise UserError(f"{rows.place(at)}: {values[bad][0]} is not a token id. Mend it.")
 
 
-def _examples(rows: _Rows, limits: np.ndarray) -> tuple[pa.Table, np.ndarray]:
+def _examples(rows: Rows, limits: np.ndarray) -> tuple[pa.Table, np.ndarray]:
     """The pieces that have something to learn, and for each row whether it gave any."""
     pieces = -(-rows.lengths // limits)
     row_of_piece = np.repeat(np.arange(len(pieces)), pieces)
@@ -153,8 +185,7 @@ def _examples(rows: _Rows, limits: np.ndarray) -> tuple[pa.Table, np.ndarray]:
             ),
             "borders": _as_lists(places[is_border], borders, present=borders > 0),
             "length": lengths.astype(np.int32),
-            "key": _keys(rows)[row_of_piece],
-            "size": 4 * lengths,  # In bytes, as for the other kinds.
+            "row": rows.numbers[row_of_piece],
         }
     )
     # Nothing comes before a first token to predict it from.
@@ -163,7 +194,7 @@ def _examples(rows: _Rows, limits: np.ndarray) -> tuple[pa.Table, np.ndarray]:
     return table.filter(pa.array(kept)), _sums(kept, pieces) > 0
 
 
-def _keys(rows: _Rows) -> np.ndarray:
+def keys(rows: Rows) -> np.ndarray:
     """A hash of each row's input: its tokens before the first target, or else all of them."""
     targets_so_far = np.append(0, (rows.labels != IGNORE).cumsum())
     is_input = targets_so_far[1:] == np.repeat(targets_so_far[_starts(rows.lengths)], rows.lengths)

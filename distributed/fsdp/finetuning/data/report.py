@@ -20,8 +20,7 @@ _SECONDS_BETWEEN_LINES = 30
 class Report:
     """It is cached with the tokens, as JSON, so a second start prints and checks it too."""
 
-    kind: str = "text"  # text, pairs, chats, ids or own.
-    used_template: bool = False
+    has_turns: bool = False  # Whether the model learns to answer, and not to continue a text.
     files: list[tuple[str, int]] = field(default_factory=list)  # With their numbers of rows.
     notes: list[str] = field(default_factory=list)
     rows: int = 0
@@ -31,11 +30,12 @@ class Report:
     # For what happened to some rows: to how many, and the place of the first.
     events: dict[str, tuple[int, str]] = field(default_factory=dict)
     losses: dict[str, tuple[int, str]] = field(default_factory=dict)
+    advice: dict[str, str] = field(default_factory=dict)  # For some of those.
     targets: int = 0
     cut_targets: int = 0  # By a limit that the user has not asked for.
     unknown: dict[str, tuple[int, str]] = field(default_factory=dict)  # For tokens and targets.
     known: dict[str, int] = field(default_factory=dict)
-    held_out: int | None = None  # So many examples at the end, or else some evenly spaced ones.
+    held_out: int = 0  # So many examples, at the end, are of held-out rows.
     longest: int = 0
     highest_id: int = 0
     added_ids: list[int] = field(default_factory=list)  # Those of added tokens that the data has.
@@ -45,15 +45,18 @@ class Report:
         if len(self.notes) < _MOST_LINES and line not in self.notes:
             self.notes.append(line)
 
-    def count(self, event: str, place: str, rows: int = 1) -> None:
+    def count(self, event: str, place: str, rows: int = 1, *, advice: str = "") -> None:
         add_up(self.events, event, place, rows)
+        self.advice[event] = advice
 
-    def leave_out(self, event: str, place: str) -> None:
+    def leave_out(self, event: str, place: str, *, advice: str = "") -> None:
         self.unwanted += 1
-        self.count(event, place)
+        self.count(event, place, advice=advice)
 
-    def spoil(self, causes: Iterable[str], place: str, rows: int = 1) -> None:
+    def spoil(self, causes: dict[str, str], place: str, rows: int = 1) -> None:
+        """`causes` has the advice for each."""
         self.spoiled += rows
+        self.advice |= causes
         for cause in causes:
             add_up(self.losses, cause, place, rows)
 
@@ -63,12 +66,12 @@ class Report:
             lines.append(f"and {len(self.files) - _MOST_LINES:,} more file(s).")
         lines += self.notes
         lines.append(f"took {self.taken:,} of {self.rows:,} row(s).")
-        return lines + _describe(self.losses | self.events)[:_MOST_LINES]
+        return lines + self._describe(self.losses | self.events)[:_MOST_LINES]
 
     def serious_losses(self) -> Iterable[str]:
         wanted = self.rows - self.unwanted
         if self.spoiled > _MOST_LOST * wanted:
-            causes = " ".join(_describe(self.losses)[:3])
+            causes = " ".join(self._describe(self.losses)[:3])
             yield f"{self.spoiled:,} of {wanted:,} rows would not be learned as they are. {causes}"
         if self.cut_targets > _MOST_LOST * (self.targets + self.cut_targets):
             share = self.cut_targets / (self.targets + self.cut_targets)
@@ -85,22 +88,22 @@ class Report:
                     "Use a model that was trained on this language or script."
                 )
 
+    def _describe(self, tally: dict[str, tuple[int, str]]) -> list[str]:
+        """The commonest first."""
+        lines = []
+        for what, (count, place) in sorted(tally.items(), key=lambda entry: -entry[1][0]):
+            lines.append(f"{count:,} row(s) {what}; first in {place}. {self.advice[what]}".strip())
+        return lines
+
 
 CUT = "were cut to --max-length"
+NO_ROOM = "leave no room for their answer"
+MAKE_ROOM = "Raise --max-length, or shorten them."
 
 
 def add_up(tally: dict[str, tuple[int, str]], what: str, place: str, number: int) -> None:
     count, first_place = tally.get(what, (0, place))
     tally[what] = count + number, first_place
-
-
-def _describe(tally: dict[str, tuple[int, str]]) -> list[str]:
-    """The commonest first. What follows a full stop in an entry is its advice."""
-    lines = []
-    for what, (count, place) in sorted(tally.items(), key=lambda entry: -entry[1][0]):
-        fact, _, advice = what.partition(". ")
-        lines.append(f"{count:,} row(s) {fact}; first in {place}. {advice}".strip())
-    return lines
 
 
 class _Lines(tqdm):

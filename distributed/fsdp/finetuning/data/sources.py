@@ -1,34 +1,40 @@
-"""Which files are read: one rule for files, folders and patterns; and hub data sets."""
+"""What the flags ask of the data, and what a run then chooses and records."""
 
-import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from datetime import date
-from glob import glob
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import datasets
-
-from utils.errors import UserError
-
-from ..ranks import as_line, say
-from .reading import kind
-
-_SPLIT_WORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|val|dev|eval|evaluation",
-    "test": "test|testing|heldout|holdout",
-}
 SPLIT_FLAG = {"train": "--train-split", "validation": "--val-split"}
-_ABOUT = r"(readme|licen[cs]e|changelog|notice|makefile|\w+sums|_success|dataset_infos?)(\.\w+)?"
-_HIDDEN = ".", "__MACOSX", "__pycache__"
-_SIGNS_OF_A_RUN = "run.json", ".lock", "metrics.jsonl", "checkpoints"
-_WRITTEN_BY_A_RUN = (
-    r"run\.json|trace\.json|metrics\.jsonl|predictions(-\d+)?\.jsonl"
-    r"|checkpoints|model|adapter|best-model(-\d+)?|tensorboard|set-aside"
-)
+
+
+class DataFile(NamedTuple):
+    path: str
+    columns: list[str]  # Those that are read. Plain text has none.
+    is_wikihow: bool = False  # Then its rows get the published clean-up.
+
+
+class Selection(NamedTuple):
+    """All that was chosen for training, or for validation. Reading it takes no further guess."""
+
+    asked: dict[str, Any]  # The flags that it answers.
+    kind: str  # text, pairs, ids, own, or a kind that `rows.form_of` finds elsewhere.
+    files: list[DataFile]  # If none, the built-in corpus.
+    left_out: list[str]  # The values of a split column whose rows are not read.
+    # The numbers of the rows that training leaves to validation, counted from 1 over all files.
+    # A few long texts have no rows to speak of, and give evenly spaced examples.
+    held_out: list[int] | Literal["spaced"]
+    by_length: bool  # Whether a step takes rows of similar length, or random ones.
+    notes: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {"files": [file._asdict() for file in self.files]}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Selection":
+        return cls(**fields)._replace(files=[DataFile(**file) for file in fields["files"]])
+
+
+Choice = dict[str, Selection]  # For each role that has data: train, validation or both.
 
 
 class Sources(NamedTuple):
@@ -45,14 +51,13 @@ class Sources(NamedTuple):
     columns: tuple[str | None, ...] = (None,)
     own_columns: tuple[str, ...] = ()
     summary_list: str | None = None
-    takes_chats: bool = False
+    causal: bool = False  # Then a row may say itself which of its tokens are learned.
     template_date: date | None = None
     max_length: int = 512
     # Without --max-length, an example that has its own targets may grow to this.
     max_whole_length: int | None = None
     allow_lossy: bool = False
-    # A run that a release up to 1.2 began keeps its files, its targets and its held-out rows.
-    earlier_rules: bool = False
+    recall: Callable[["Sources"], Choice] | None = None  # Gives what a resumed run has chosen.
 
     def with_columns(self, *names: str) -> "Sources":
         """For data of one's own kind: `tokenize` gets each row as a dict of these columns."""
@@ -60,8 +65,15 @@ class Sources(NamedTuple):
 
     @property
     def limit(self) -> int:
-        """The most tokens in a chat."""
+        """The most tokens in an example that has its own targets."""
         return self.max_whole_length or self.max_length
+
+    @property
+    def roles(self) -> list[str]:
+        """Validation comes first, since training leaves out its files."""
+        if not self.validation:
+            return ["train"]
+        return ["validation"] if self.validation_only else ["validation", "train"]
 
     def of(self, role: str) -> tuple[tuple[str, ...], str | None]:
         """The paths for `role`, which is train or validation, and the split that was asked for."""
@@ -69,242 +81,13 @@ class Sources(NamedTuple):
             return self.train, self.train_split
         return self.validation, self.validation_split
 
+    def asked(self, role: str) -> dict[str, Any]:
+        paths, split = self.of(role)
+        columns = self.own_columns or self.columns
+        return {"paths": [*paths], "split": split, "config": self.config, "columns": [*columns]}
 
-def is_pattern(source: str) -> bool:
-    return bool(re.search(r"[*?[]", source)) and not os.path.exists(os.path.expanduser(source))
-
-
-def split_named(word: str) -> str | None:
-    """The usual name of the split that a word such as dev, TestData or held_out stands for."""
-    letters = re.sub("[^a-z]", "", word.lower())
-    for split, words in _SPLIT_WORDS.items():
-        if re.fullmatch(f"({words})(set|data|split)?", letters):
-            return split
-    return None
-
-
-class Files(NamedTuple):
-    paths: list[Path]
-    split_of_rows: str | None  # The split to pick by a column, since no file is named for it.
-
-
-def choose_files(sources: Sources, role: str, validation_files: Iterable[Path] = ()) -> Files:
-    """Each file once. A folder or a pattern leaves out the `validation_files`."""
-    paths, split = sources.of(role)
-    if any("://" in path for path in paths):
-        raise UserError("data must be a local path or a hub id, not a URL. Download it first.")
-    local = [path for path in paths if not _names_its_own_splits(path)]
-    chosen = []
-    for path in paths:
-        if path not in local:
-            chosen += _files_by_datasets(path, sources.config, split, role)
-    name = ", ".join(paths)
-    every = _each_once(file for path in local for file in _files_of(path))
-    split_of_rows = split if split == "all" else None
-    if local:
-        files = _data_among(every, local)
-        same_for_both = sources.train == sources.validation
-        if not (same_for_both or sources.earlier_rules):
-            files = _without(files, validation_files, named=local)
-        marks = _marks(files, earlier_rules=sources.earlier_rules)
-        if split == "all" or not any(marks.values()):
-            split_of_rows = split
-        elif not (len(files) == 1 and os.path.isfile(name) and split in (None, role)):
-            files = _of_split(marks, name, split, role, earlier_rules=sources.earlier_rules)
-        chosen += files
-    seen = max(len(chosen), len(every))
-    say(as_line(f"{name}: took {len(chosen):,} of {seen:,} file(s) for {role}."))
-    if left_out := set(every) - set(chosen):
-        say(as_line(f"  left out {_listed(left_out)}."))
-    return Files(chosen, split_of_rows)
-
-
-def _each_once(files: Iterable[Path]) -> list[Path]:
-    """In the order of their names, and under the first of them if links give a file several."""
-    by_target: dict[str, Path] = {}
-    for file in sorted(files):
-        by_target.setdefault(os.path.realpath(file), file)
-    return list(by_target.values())
-
-
-def _files_of(source: str) -> Iterator[Path]:
-    path = Path(source).expanduser().absolute()
-    if path.exists():
-        yield from _walk(path, seen=set())
-        return
-    if not is_pattern(source):
-        raise UserError(f"{source} does not exist. Check the path; this run is in {Path.cwd()}.")
-    # Its fixed beginning is like a folder that is named, whatever its own name is.
-    base = next(parent for parent in path.parents if parent.is_dir())
-    for found in glob(str(path.relative_to(base)), root_dir=base, recursive=True):
-        on_the_way = [Path(found), *Path(found).parents[:-1]]
-        if not any(_is_never_data(base / part) for part in on_the_way):
-            yield from _walk(base / found, seen=set())
-
-
-def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
-    """Through links too, but each folder once."""
-    if not path.is_dir():
-        yield path
-    elif _holds(path / "state.json", b"_data_files"):
-        yield from _cached(_from_disk(path))
-    elif path.resolve() not in seen:
-        seen.add(path.resolve())
-        for inner in sorted(path.iterdir()):
-            if not _is_never_data(inner):
-                yield from _walk(inner, seen)
-
-
-def _is_never_data(path: Path) -> bool:
-    """What is hidden, a run's folder, and what a run has written beside the data."""
-    if path.name.startswith(_HIDDEN) or _is_a_run(path):
-        return True
-    return bool(re.fullmatch(_WRITTEN_BY_A_RUN, path.name)) and _is_a_run(path.parent)
-
-
-def _is_a_run(folder: Path) -> bool:
-    return sum(os.path.exists(folder / name) for name in _SIGNS_OF_A_RUN) >= 2
-
-
-def _data_among(every: list[Path], sources: list[str]) -> list[Path]:
-    name = ", ".join(sources)
-    if os.path.isfile(name):
-        if not kind(every[0]):
-            raise UserError(
-                f"{name} is of no known type. Use JSONL, JSON, CSV, TSV, Parquet, Arrow or .txt."
-            )
-        return every
-    files = [file for file in every if kind(file) and not re.fullmatch(_ABOUT, file.name.lower())]
-    # Beside records, Markdown is about them; beside any data, so is a text without an extension.
-    about = []
-    if any(kind(file) != "text" for file in files):
-        about = [".md", ""]
-    elif any(file.suffix for file in files):
-        about = [""]
-    files = [file for file in files if kind(file) != "text" or file.suffix.lower() not in about]
-    if not files:
-        raise UserError(f"{name} holds no data files. Check the path.")
-    return files
-
-
-def _without(files: list[Path], validation_files: Iterable[Path], named: list[str]) -> list[Path]:
-    """A file that both flags name by itself is meant for both."""
-    unwanted = set(map(os.path.realpath, validation_files)) - set(map(os.path.realpath, named))
-    kept = [file for file in files if os.path.realpath(file) not in unwanted]
-    if not kept:
-        raise UserError(f"--val-data takes every file of {', '.join(named)}. Name fewer.")
-    return kept
-
-
-def _marks(files: list[Path], *, earlier_rules: bool) -> dict[Path, str | None]:
-    """Each file's split, by the innermost part of its path that names just one."""
-    base = Path(os.path.commonpath([file.parent for file in files]))
-    marks: dict[Path, str | None] = {}
-    for file in files:
-        marks[file] = None if earlier_rules else split_named(base.name)
-        for part in file.relative_to(base).parts:
-            named = set(map(split_named, _words(part, earlier_rules=earlier_rules))) - {None}
-            if len(named) == 1:
-                marks[file] = named.pop()
-    return marks
-
-
-def _words(name: str, *, earlier_rules: bool) -> list[str]:
-    if earlier_rules:
-        return re.findall(f"(?<![a-z])({'|'.join(_SPLIT_WORDS.values())})(?![a-z])", name.lower())
-    name = re.sub(r"h([eo])ld[-_ ]?out", r"h\1ldout", name, flags=re.IGNORECASE)
-    return re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-
-
-def _of_split(
-    marks: dict[Path, str | None], name: str, split: str | None, role: str, *, earlier_rules: bool
-) -> list[Path]:
-    found = set(marks.values())
-    if split:
-        wanted = split_named(split) or split
-    elif earlier_rules and (None in found or len(found) == 1):
-        return list(marks)
-    elif role == "train" and "train" in found:
-        return [file for file in marks if marks[file] in ("train", None)]
-    elif role == "train":
-        held_out = _listed(file for file in marks if marks[file])
-        raise UserError(
-            f"{name} holds {held_out}, which by name is held out. Name only the files to train "
-            "on, or pass it as --val-data too. To train on all, pass --train-split all."
-        )
-    elif len(found - {None}) == 1:
-        return list(marks)
-    else:
-        wanted = role
-    _require_split(name, found - {None}, wanted, role)
-    return [file for file in marks if marks[file] == wanted]
-
-
-def _require_split(source: str, found: Iterable[Any], split: str, role: str) -> None:
-    names = sorted(map(str, found))
-    if split not in names:
-        raise UserError(f"{source} has no split {split!r}, only {names}. Pass {SPLIT_FLAG[role]}.")
-
-
-def _listed(files: Iterable[Path]) -> str:
-    names = sorted(file.name for file in files)
-    if len(names) > 20:
-        return f"{', '.join(names[:20])} and {len(names) - 20} more"
-    return ", ".join(names)
-
-
-def _names_its_own_splits(source: str) -> bool:
-    """A saved `DatasetDict`, a folder with a data set's card, or a hub id."""
-    path = Path(source).expanduser()
-    if not os.path.exists(path):
-        is_a_file_s_name = path.suffix and kind(path)
-        return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)) and not is_a_file_s_name
-    return (path / "dataset_dict.json").exists() or _holds(path / "README.md", b"\nconfigs:")
-
-
-def _holds(file: Path, text: bytes) -> bool:
-    return file.is_file() and text in file.read_bytes()
-
-
-def _files_by_datasets(source: str, config: str | None, split: str | None, role: str) -> list[Path]:
-    path = Path(source).expanduser()
-    split = split or role
-    if (path / "dataset_dict.json").exists():
-        saved = _from_disk(path)
-        _require_split(source, saved, split, role)
-        return _cached(saved[split])
-    try:
-        builder = None
-        with suppress(ValueError):  # Only its CSV reader has this, to keep N/A as text.
-            builder = datasets.load_dataset_builder(source, config, na_filter=False)
-        builder = builder or datasets.load_dataset_builder(source, config)
-        offered = builder.config.data_files or builder.info.splits or [role]
-        _require_split(source, offered, split, role)
-        if path.is_dir() and builder.name in ("csv", "json", "text"):  # So that 007 stays text.
-            return list(map(Path, builder.config.data_files[split]))
-        builder.download_and_prepare()
-        return _cached(builder.as_dataset(split))
-    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-        raise UserError(
-            f"{source} is no local file, and does not load as a hub data set: "
-            f"{' '.join(str(error).split())[:300]} Check the name and --dataset-config."
-        ) from None
-
-
-def _from_disk(folder: Path) -> Any:
-    try:
-        return datasets.load_from_disk(str(folder), keep_in_memory=False)
-    except (OSError, ValueError, KeyError, IndexError) as error:
-        raise UserError(
-            f"{folder} is not a whole saved data set: {error}. Save it again."
-        ) from None
-
-
-def _cached(dataset: Any) -> list[Path]:
-    return [Path(file["filename"]) for file in dataset.cache_files]
-
-
-def describe_source(paths: Sequence[str], split: str | None) -> str:
-    if not paths:
-        return "the built-in corpus"
-    return ", ".join(paths) + (f" ({split})" if split else "")
+    def name_of(self, role: str) -> str:
+        paths, split = self.of(role)
+        if not paths:
+            return "the built-in corpus"
+        return ", ".join(paths) + (f" ({split})" if split else "")

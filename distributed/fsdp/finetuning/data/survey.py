@@ -13,9 +13,10 @@ from .tokens import IGNORE
 
 
 class Survey:
-    def __init__(self, tokenizer: Any, report: Report):
+    def __init__(self, tokenizer: Any, report: Report, *, labels_are_tokens: bool):
         self._tokenizer = tokenizer
         self._report = report
+        self._labels_are_tokens = labels_are_tokens
         self._digest = hashlib.sha256()
         self._added = list(tokenizer.get_added_vocab().values())
         # Some tokenizers know every text, and name their end token as the unknown one too.
@@ -33,7 +34,7 @@ class Survey:
                 lengths = pc.list_value_length(table[column]).to_numpy()
                 report.longest = int(lengths.max(initial=report.longest))
                 self._look_at(table, column, part="tokens")
-            elif name == "labels" and report.kind != "own":  # One's own may be classes.
+            elif name == "labels" and self._labels_are_tokens:
                 self._look_at(table, column, part="targets")
         return table
 

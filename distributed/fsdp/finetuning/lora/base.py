@@ -75,7 +75,6 @@ def identify(model: Any) -> dict[str, Any]:
     last_values, checksums = zip(
         *(shares[at % ranks][at // ranks] for at in range(len(frozen))), strict=True
     )
-    # Releases up to 1.2 wrote only the first of these.
     return about | {"frozen weights": _digest(last_values), "all their values": _digest(checksums)}
 
 
@@ -86,10 +85,3 @@ def _marks(values: Tensor) -> tuple[float, int]:
 
 def _digest(numbers: Sequence[float]) -> str:
     return hashlib.sha256(repr(list(numbers)).encode()).hexdigest()[:16]
-
-
-def is_same(saved: dict[str, Any] | None, now: dict[str, Any] | None) -> bool:
-    """Of two results of `identify`."""
-    if saved is None or now is None:
-        return saved is now
-    return {"all their values": now["all their values"]} | saved == now

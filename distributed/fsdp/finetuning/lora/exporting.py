@@ -16,7 +16,8 @@ from ..models import hub, side_files
 from ..models.export import Export, narrowed, writing
 from ..models.stored import read_weights
 from ..ranks import is_first
-from .base import identify, is_quantized, is_same, open_base
+from ..run.resuming import identity_of
+from .base import identify, is_quantized, open_base
 from .files import files_of, name_in_peft, read_settings, settings_of
 
 
@@ -57,16 +58,17 @@ def merged(export: Export) -> Export:
     return replace(export, stored=stored, read=read)
 
 
-def export_of_checkpoint(checkpoint: Path, identity: dict[str, Any], base: str | None) -> Export:
-    """`identity` is the run's, from its manifest. `base` is where its frozen model now is."""
+def export_of_checkpoint(checkpoint: Path, base: str | None) -> Export:
+    """`base` is where its frozen model now is."""
     settings = read_settings(checkpoint)
     if base:
         settings["base_model_name_or_path"] = os.path.abspath(base) if os.path.isdir(base) else base
         settings["revision"] = None
     model = open_base(hub.load_config(checkpoint), settings)
-    saved = dict(identity["LoRA"])
+    now = identify(model)
+    saved = dict(identity_of(checkpoint, now={"LoRA": now})["LoRA"])
     saved.pop("quantized", None)  # An export takes the base as it was before that.
-    if not is_same(saved, identify(model)):
+    if saved != now:
         name = settings["base_model_name_or_path"]
         raise UserError(f"{name} is not the model that {checkpoint} adapts. Name that with --base.")
     return _onto_base(model, read_weights(checkpoint), side_files.read(checkpoint))

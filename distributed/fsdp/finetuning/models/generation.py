@@ -12,9 +12,9 @@ from torch.distributed.fsdp import (
 )
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import finetuning
 from utils.gradients import evaluating
 
-from ..chats.templates import template_of
 from ..data import Splits
 from ..data.batching import Batch, collate
 from ..data.tokens import encode, frame, model_stop_ids
@@ -76,7 +76,7 @@ def _run_gathered(model: FullyShardedDataParallel, method: str, **inputs: Any) -
 
 def respond(model: Any, tokenizer: Any, text: str, device: torch.device, splits: Splits) -> str:
     """Answer `text` or continue it, whichever the model has learned from `splits`."""
-    write = answer_question if splits.is_chat else continue_text
+    write = answer_question if splits.has_turns else continue_text
     return write(model, tokenizer, text, device)
 
 
@@ -91,18 +91,17 @@ def continue_text(model: Any, tokenizer: Any, text: str, device: torch.device) -
 
 
 def answer_question(model: Any, tokenizer: Any, question: str, device: torch.device) -> str:
-    """`question` in the chat template, and up to 256 greedy tokens more, special ones included."""
-    prompt = template_of(tokenizer).render([{"role": "user", "content": question}], to_answer=True)
+    """`question` as a server asks it, and up to 256 greedy tokens more, special ones included."""
+    prompt = finetuning.chats.prompt_for(tokenizer, question)
     _, output = _continue(model, encode(tokenizer, [prompt])[0], device, most=256)
     return tokenizer.decode(output)
 
 
 def stop_at_end_of_turn(model: Any, tokenizer: Any) -> None:
-    """Have generation, here and from the export, stop where the chat template ends an answer."""
-    if getattr(tokenizer, "chat_template", None):
-        stops = template_of(tokenizer).stop_ids
-        if stops != model_stop_ids(tokenizer):
-            model.generation_config.eos_token_id = stops
+    """Have generation, here and from the export, stop where an answer ends."""
+    stops = finetuning.chats.stop_ids(tokenizer)
+    if stops and stops != model_stop_ids(tokenizer):
+        model.generation_config.eos_token_id = stops
 
 
 def _continue(

@@ -42,7 +42,9 @@ class Trained(NamedTuple):
 
     lora: "finetuning.lora.Settings | None" = None
     freeze: Sequence[str] | None = None
-    may_start_fresh: bool = False  # Even the layers that the model's files lack.
+    may_start_fresh: bool = (
+        False  # Even layers that the files lack, as a checkpoint will fill them.
+    )
 
 
 def open_model(

@@ -14,6 +14,8 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import GenerationConfig
 
+import finetuning
+
 from . import hub
 
 Files = dict[str, bytes]
@@ -75,13 +77,9 @@ def of_run(model: Any, tokenizer: Any) -> Files:
             files[name] = now[name]
         elif _patched({}, then[name], now[name]):
             own = json.loads(files.get(name, now[name]))
-            files[name] = _as_file(_patched(own, then[name], now[name]))
+            files[name] = as_file(_patched(own, then[name], now[name]))
     if now.get("chat_template.jinja") != then.get("chat_template.jinja"):
-        files.pop("chat_template.json", None)  # Older places for it, which some readers prefer.
-        settings = json.loads(files.get("tokenizer_config.json", "{}"))
-        if "chat_template" in settings:
-            settings["chat_template"] = tokenizer.chat_template
-            files["tokenizer_config.json"] = _as_file(settings)
+        finetuning.chats.replace_template(files, tokenizer)
     return with_dtype(files, model.config.dtype)
 
 
@@ -113,7 +111,7 @@ def _patched(own: dict[str, Any], then: Any, now: Any) -> dict[str, Any]:
     return patched
 
 
-def _as_file(entries: dict[str, Any]) -> bytes:
+def as_file(entries: dict[str, Any]) -> bytes:
     return (json.dumps(entries, indent=2, ensure_ascii=False) + "\n").encode()
 
 
@@ -134,4 +132,4 @@ def with_dtype(files: Files, dtype: torch.dtype) -> Files:
     config = json.loads(files["config.json"], object_hook=retyped)
     if "dtype" not in config:
         config["torch_dtype"] = name  # Which every version reads.
-    return files | {"config.json": _as_file(config)}
+    return files | {"config.json": as_file(config)}

@@ -9,9 +9,8 @@ from torch import nn
 import finetuning
 from utils.errors import UserError
 
-from ..chats.templates import template_of
 from ..data import Splits, frame
-from ..data.tokens import end_ids, model_stop_ids
+from ..data.tokens import end_ids
 from .architectures import auto_class_name, has_adapters
 from .hub import holds_adapter, load_in_turns, load_tokenizer
 
@@ -122,10 +121,8 @@ def never_seen(model: Any, tokenizer: Any, added_ids: list[int]) -> list[str]:
     if not tokens:
         return []
     own = open_tokenizer(tokenizer.name_or_path, model.config.get_text_config().vocab_size)
-    stops = {*model_stop_ids(own), own.eos_token_id}
-    if own.chat_template and stops.issuperset(template_of(own).stop_ids):
-        return [token for token in tokens if token not in str(own.chat_template)]
-    return tokens
+    known = finetuning.chats.trained_on(own)
+    return [token for token in tokens if token not in known]
 
 
 def decoder_start(model: Any, tokenizer: Any) -> int:

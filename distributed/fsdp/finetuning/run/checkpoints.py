@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+import finetuning
 from utils import checkpoint
 from utils.errors import UserError
 
@@ -93,7 +94,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         return None
     if version > FORMAT:
         raise UserError(f"{folder} has format {version}, newer than {FORMAT}. Update this code.")
-    return fields
+    return fields if "losses" in fields else finetuning.older_runs.with_losses(fields)
 
 
 def _own_checksum(fields: Manifest) -> str:
@@ -126,16 +127,9 @@ def _unlisted(folder: Path, manifest: Manifest) -> str | None:
     return f"manifest.json lacks {missing[0]}" if missing else None
 
 
-def losses_of(manifest: Manifest) -> dict[str, float]:
-    """For the digest of each set of validation data that has scored the checkpoint."""
-    if "losses" in manifest or manifest.get("validation_loss") is None:
-        return manifest.get("losses", {})
-    return {manifest["run"].get("validation", {}).get("digest", ""): manifest["validation_loss"]}
-
-
 def best_first(output_dir: Path, data: str) -> list[tuple[float, Path]]:
     """Losses on different validation data cannot be compared."""
-    losses = {folder: losses_of(manifest) for folder, manifest in _manifests(output_dir).items()}
+    losses = {folder: manifest["losses"] for folder, manifest in _manifests(output_dir).items()}
     return sorted((losses[folder][data], folder) for folder in losses if data in losses[folder])
 
 
@@ -148,7 +142,7 @@ def prune(output_dir: Path, last: int | None, best: int | None) -> None:
     """By --keep-last and --keep-best. What has no sound manifest, or is a link, is not ours."""
     found = _manifests(output_dir)
     kept = list(found)[-1:]
-    for data in {data for manifest in found.values() for data in losses_of(manifest)}:
+    for data in {data for manifest in found.values() for data in manifest["losses"]}:
         kept += [folder for _, folder in best_first(output_dir, data)[: best or 0]]
     asked_for = [folder for folder in found if not found[folder].get("interim")]
     if last:

@@ -15,7 +15,7 @@ import finetuning
 from utils.errors import UserError
 from utils.mixed_precision import DTYPES, choose_precision
 
-from ..data.sources import is_pattern
+from ..data.files import is_pattern
 from ..models.architectures import default_prefix, input_length
 from ..models.hub import holds_adapter, is_checkpoint, read_config
 from ..ranks import gather, say
@@ -23,7 +23,8 @@ from .conflicts import count_ranks, shard_size_of, without_conflicts
 from .flags import CausalFlags, Flags, Origin, SummaryFlags
 from .launching import choose_device, count_gpus
 from .parsing import Command, Values
-from .resuming import Record, model_to_resume_with, read_record, run_folder
+from .record import Record, read_record
+from .resuming import model_to_resume_with, run_folder
 
 _Flags = TypeVar("_Flags", bound=Flags)
 # A resume takes every flag from the run's record, with these exceptions.
@@ -32,10 +33,8 @@ _THIS_TIME_ONLY = {
 }  # fmt: skip
 _SETTLED_ONCE = "max_length", "max_target_length", "prefix", "global_batch_size", "template_date"
 _FOLLOW_THE_HARDWARE = "device", "precision", "shard_size", "test_batch_size"
-# What a release up to 1.2 did, where it had no flag.
-_EARLIER_DEFAULTS = {"allow_lossy_data": True, "export_dtype": "fp32", "language": "own"}
 _USUAL_LENGTH = 512
-_LONGEST_CHAT = 8192
+_LONGEST_WHOLE_ROW = 8192
 
 
 def settle_flags_on_all_ranks(command: Command[_Flags]) -> _Flags:
@@ -58,9 +57,7 @@ def settle_flags_on_all_ranks(command: Command[_Flags]) -> _Flags:
     model = (defaults | inherited | given)["model"]
     if holds_adapter(model) and not is_checkpoint(model):
         given |= finetuning.lora.flags_of_folder(model, given)
-    if record.earlier_rules:
-        defaults |= {name: value for name, value in _EARLIER_DEFAULTS.items() if name in defaults}
-    elif (inherited | given).get("lora_rank"):
+    if (inherited | given).get("lora_rank"):
         defaults |= finetuning.lora.DEFAULTS
 
     asked = without_conflicts(defaults, inherited, given)
@@ -73,7 +70,7 @@ def settle_flags_on_all_ranks(command: Command[_Flags]) -> _Flags:
     _settle_for_model(args, command.kind)
 
     continues = resumed is not None and resumed.resolve() == args.output_dir.resolve()
-    origin = _origin(command, asked, args, recorded, continues, record.earlier_rules)
+    origin = _origin(command, asked, args, recorded, continues, record)
     for name, (was, now) in origin.changed.items():
         say(f"Changed: --{name.replace('_', '-')} was {_brief(was)}, and is {_brief(now)}")
     for name, value in vars(args).items():
@@ -130,7 +127,7 @@ def _settle_for_model(args: Namespace, kind: type[Flags]) -> None:
     if issubclass(kind, CausalFlags):
         args.template_date = args.template_date or gather(date.today())[0]
         if args.max_length is None:
-            args.max_whole_length = input_length(config, None, usual=_LONGEST_CHAT)
+            args.max_whole_length = input_length(config, None, usual=_LONGEST_WHOLE_ROW)
     args.max_length = input_length(config, args.max_length, usual=_USUAL_LENGTH)
     if issubclass(kind, SummaryFlags):
         if args.prefix is None:
@@ -147,7 +144,7 @@ def _origin(
     args: Namespace,
     recorded: Values,
     continues: bool,
-    earlier_rules: bool,
+    record: Record,
 ) -> Origin:
     kept = {name: value for name, value in asked.items() if name not in _THIS_TIME_ONLY}
     flags = _as_json(kept | {name: getattr(args, name) for name in _SETTLED_ONCE if name in args})
@@ -164,7 +161,7 @@ def _origin(
     flags["precision"] = next(name for name in DTYPES if DTYPES[name] == args.precision.compute)
     flags["shard_size"] = args.shard_size
     flags["test_batch_size"] = args.test_batch_size
-    return Origin(command.words, flags, automatic, changed, continues, earlier_rules)
+    return Origin(command.words, flags, automatic, changed, continues, record.recall)
 
 
 def _brief(value: Any) -> str:

@@ -1,7 +1,6 @@
 """The flags that the scripts share, as a typed record."""
 
 import argparse
-import json
 import os
 import re
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 import finetuning
 from utils.mixed_precision import DTYPES, Precision
 
-from ..data import Sources
+from ..data.sources import Choice, Sources
 from ..models.opening import Trained
 
 
@@ -78,21 +77,6 @@ def _encoding(name: str) -> str:
     return name
 
 
-def _chat_template(value: str) -> str:
-    """The text of a Jinja file, or of a tokenizer_config.json's template. A record has the text."""
-    if "{{" in value or "{%" in value:
-        return value
-    try:
-        text = Path(value).expanduser().read_text("utf-8-sig")
-        if value.endswith(".json"):
-            text = json.loads(text)["chat_template"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise argparse.ArgumentTypeError(f"cannot read a template from {value}: {error}") from None
-    if not isinstance(text, str) or ("{{" not in text and "{%" not in text):
-        raise argparse.ArgumentTypeError(f"{value} does not hold one Jinja template")
-    return text
-
-
 def size_in_bytes(text: str) -> int:
     found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?)B)?", text.upper())
     if found:
@@ -119,7 +103,7 @@ class Origin(NamedTuple):
     automatic: list[str]  # They follow the hardware or the data, and are settled anew at a resume.
     changed: dict[str, list[Any]]  # The recorded value and the new one.
     continues: bool  # Whether this is a resume in the run's own folder.
-    earlier_rules: bool  # Whether a release up to 1.2 began the run, whose rules it then keeps.
+    recall: Callable[[Sources], Choice] | None  # Gives the data that the resumed run chose.
 
 
 # fmt: off
@@ -254,13 +238,13 @@ class Flags:
             max_length=self.max_length,
             max_whole_length=self.max_whole_length,
             allow_lossy=self.allow_lossy_data,
-            earlier_rules=self.origin.earlier_rules,
+            recall=self.origin.recall if self.checkpoint else None,
         )
 
     @property
     def trained(self) -> Trained:
         lora = finetuning.lora.Settings.of(self) if self.lora_rank else None
-        return Trained(lora, self.freeze, may_start_fresh=self.origin.earlier_rules)
+        return Trained(lora, self.freeze, may_start_fresh=bool(self.checkpoint))
 
     @property
     def saves_trained_only(self) -> bool:
@@ -317,12 +301,12 @@ class CausalFlags(Flags):
     sample: str | None = flag(None, "answer or continue this at the end", metavar="TEXT",
         section="chats and generation")
     chat_template: str | None = flag(None, "take this in place of the tokenizer's own",
-        type=_chat_template, metavar="FILE")
+        type=lambda value: finetuning.chats.read_template(value), metavar="FILE")
     template_date: date = flag(None, "the date that a chat template prints (the run's first day)",
         type=date.fromisoformat, metavar="YYYY-MM-DD")
     flat: bool = flag(True, "lay chats end to end without padding, if the model is proven for it")
 
     @property
     def sources(self) -> Sources:
-        return super().sources._replace(takes_chats=True, template_date=self.template_date)
+        return super().sources._replace(causal=True, template_date=self.template_date)
 # fmt: on

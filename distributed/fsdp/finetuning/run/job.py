@@ -62,6 +62,7 @@ class Job:
 
     args: Flags  # With the length that the data has decided.
     tokenizer: Any
+    splits: Splits
     train: Batches
     validation: Batches
     schedule: Schedule
@@ -102,7 +103,7 @@ def prepare(
         make_example,
         device=args.device,
         max_length=args.max_length,
-        by_length=splits.may_be_sorted,
+        by_length=splits.selection.by_length,
         flat=flat and models.can_run_flat(model),
         pad_multiple=pad_multiple,
     )
@@ -122,6 +123,7 @@ def prepare(
     return Job(
         args,
         tokenizer,
+        splits,
         train=train,
         validation=batches_of(dataset=splits.validation, batch_size=args.test_batch_size),
         schedule=make_schedule(args, train.steps_per_epoch),

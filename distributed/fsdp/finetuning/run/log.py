@@ -1,27 +1,19 @@
-"""What a run says of itself: run.json, metrics.jsonl, the progress bar, curves and a trace."""
+"""What a run says of itself: metrics.jsonl, the progress bar, curves and a trace."""
 
 import json
 import math
-import os
-import platform
 import sys
-import time
 from contextlib import ExitStack, redirect_stdout, suppress
-from importlib import metadata
 from typing import Any
 
 import torch
 from tqdm.contrib import DummyTqdmFile
 
 from ..data.report import progress
-from ..models.hub import hub_revision
-from ..ranks import gather, is_first, local_ranks, say, together
-from .checkpoints import Manifest
+from ..ranks import gather, is_first, say, together
 from .flags import Flags
 from .folder import replace_text, unused
 from .metrics import Metrics
-
-_LIBRARIES = "torch", "transformers", "tokenizers", "datasets", "safetensors", "numpy"
 
 
 class Log(ExitStack):
@@ -160,50 +152,3 @@ def _for_json(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None  # JSON has no NaN or infinity, which a step that fp16 skipped may hold.
     return value
-
-
-def write_record(args: Flags, config: Any, identity: Manifest, step: int) -> None:
-    """run.json, which holds no environment variable. Its `flags` are always the latest."""
-    path = args.output_dir / "run.json"
-    flags = args.origin.flags | {"max_length": identity["--max-length"]}
-    latest = {
-        "flags": flags,
-        "automatic": args.origin.automatic,
-        "earlier_rules": args.origin.earlier_rules,
-        "model": {
-            "name": flags["model"],
-            "type": config.model_type,
-            "revision": hub_revision(flags["model"]),
-        },
-        "data": {
-            "train": flags["train_data"] or "the built-in corpus",
-            "train_tokens": identity["--train-data (as tokenized)"],
-            "validation": identity["validation"],
-        },
-    }
-    with together(f"cannot update {path}: {{}}. Free some space, or mend it.", catch=Exception):
-        if not is_first():
-            return
-        start = _describe_start(args, step)
-        record = start | latest | {"resumes": []}
-        if path.exists():
-            record = json.loads(path.read_text()) | latest
-            record["resumes"] = [*record.get("resumes", []), start]
-        replace_text(path, json.dumps(record, indent=1) + "\n")
-
-
-def _describe_start(args: Flags, step: int) -> dict[str, Any]:
-    versions = {name: metadata.version(name) for name in _LIBRARIES}
-    device = f"{platform.machine()} CPU"
-    if args.device.type == "cuda":
-        device = torch.cuda.get_device_name()
-    return {
-        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-        "command": args.origin.command,
-        "working_folder": os.getcwd(),
-        "step": step,
-        "checkpoint": args.checkpoint and os.path.abspath(args.checkpoint),
-        "changed": args.origin.changed,
-        "versions": {"python": platform.python_version(), **versions},
-        "hardware": {"device": device, "ranks": args.ranks, "ranks_per_node": local_ranks()},
-    }

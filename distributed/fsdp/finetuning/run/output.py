@@ -24,8 +24,9 @@ from .exporting import export_run
 from .flags import Flags
 from .job import Job
 from .launching import OutOfMemory, Stopped, noting_signals, set_timeout
-from .log import Log, write_record
+from .log import Log
 from .metrics import Metrics, gather_step, starved, utilization
+from .record import for_checkpoints, write_record
 from .resuming import load_checkpoint, require_unused
 from .saving import Saver, require_all_is_saved
 from .sharding import export_bytes
@@ -53,9 +54,10 @@ def resume_and_open_output(job: Job, state: TrainState) -> Iterator["Output"]:
         files: side_files.Files = {}
         if not args.eval_only:
             files = _take_over_folder(job, state)
-            write_record(args, state.model.config, job.identity, state.step)
+            write_record(args, job.splits, state.model.config, job.identity, state.step)
             held.enter_context(noting_signals())
-        saver = held.enter_context(closing(Saver(args, state, lock, _about_run(job), files)))
+        about_run = for_checkpoints(args, job.splits, job.identity)
+        saver = held.enter_context(closing(Saver(args, state, lock, about_run, files)))
         if not args.eval_only:
             held.enter_context(_ending_with_a_save(args, state, saver))
         validation = job.identity["validation"]
@@ -67,13 +69,6 @@ def resume_and_open_output(job: Job, state: TrainState) -> Iterator["Output"]:
             yield Output(job, state, lock=lock, log=log, saver=saver, files=files)
         except torch.OutOfMemoryError as error:
             raise OutOfMemory(job.advise_on_memory) from error
-
-
-def _about_run(job: Job) -> checkpoints.Manifest:
-    """With this, a checkpoint resumes rightly without its run's folder."""
-    origin = job.args.origin
-    flags = {name: value for name, value in origin.flags.items() if name not in origin.automatic}
-    return {"run": job.identity, "flags": flags, "earlier_rules": origin.earlier_rules}
 
 
 def _take_over_folder(job: Job, state: TrainState) -> side_files.Files:

@@ -5,7 +5,7 @@ import os
 from contextlib import nullcontext, suppress
 from glob import glob
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 
@@ -36,13 +36,6 @@ _PROVENANCE = {
 }
 
 
-class Record(NamedTuple):
-    """What is known of the run that --resume names."""
-
-    flags: dict[str, Any]  # Less those that are settled anew.
-    earlier_rules: bool = False
-
-
 def run_folder(resume: Path | bool, output_dir: Path | None) -> Path | None:
     """The folder of the run that --resume names, by itself or by one of its checkpoints."""
     if isinstance(resume, bool):
@@ -55,35 +48,6 @@ def run_folder(resume: Path | bool, output_dir: Path | None) -> Path | None:
             if path.parent.name == "checkpoints":
                 found = path.parent.parent
     return gather(found)[0]
-
-
-def read_record(resume: Path | bool, folder: Path | None) -> Record:
-    """From run.json or, without one, from a checkpoint."""
-    record = None
-    advice = "Mend it, or delete it and give all of the run's flags."
-    with together(f"cannot read {folder}/run.json: {{}}. {advice}", catch=Exception):
-        if is_first() and folder and (folder / "run.json").is_file():
-            saved = json.loads((folder / "run.json").read_text())
-            flags = {x: value for x, value in saved["flags"].items() if x not in saved["automatic"]}
-            record = Record(flags, earlier_rules=saved.get("earlier_rules", True))
-        elif is_first():
-            named = [resume] if isinstance(resume, Path) else []
-            newest_first = list_checkpoints(folder)[::-1] if folder else []
-            manifest = next(filter(None, map(read_manifest, named + newest_first)), None)
-            record = _record_in(manifest) if manifest else Record({})
-    return gather(record)[0]
-
-
-def _record_in(manifest: Manifest) -> Record:
-    if "flags" in manifest:
-        say("The run's run.json is not there, so its flags come from the checkpoint.")
-        return Record(manifest["flags"], earlier_rules=manifest.get("earlier_rules", True))
-    say(
-        "warning: the run's run.json is not there. Each flag that is not given has its default, "
-        "--lr too. Give all of the run's flags."
-    )
-    known = {"global_batch_size": "--global-batch-size", "max_length": "--max-length"}
-    return Record({name: manifest["run"][key] for name, key in known.items()}, earlier_rules=True)
 
 
 def model_to_resume_with(model: str, resume: Path | bool, output_dir: Path) -> str:
@@ -206,7 +170,7 @@ def identify(model: Any, splits: Splits, args: Flags) -> Manifest:
         "--seed": args.seed,
         "--global-batch-size": args.global_batch_size,
         "LoRA": finetuning.lora.identify(model) if has_adapters(model) else None,
-        "train": {"name": splits.name, "kind": report.kind, "rows": report.taken},
+        "train": {"name": splits.name, "kind": splits.selection.kind, "rows": report.taken},
         "validation": splits.validation_about,
     }
 
@@ -216,17 +180,25 @@ def load_checkpoint(
 ) -> None:
     """Fill `state` from a run's checkpoint. Only an evaluation may load another run's."""
     _require_same_run(folder, {"LoRA": identity["LoRA"]} if eval_only else identity, state.model)
-    if (folder / "state.safetensors").exists():
-        checkpoint.load_full(state, folder)
-    else:
-        checkpoint.load_sharded(state, folder)
+    is_full = (folder / checkpoint.FULL_FILE).exists()
+    load = checkpoint.load_full if is_full else checkpoint.load_sharded
+    is_older = "chosen" not in (read_manifest(folder) or {})
+    load(state, folder, optional=finetuning.older_runs.unused_tensors(folder) if is_older else ())
     say(f"Resumed from {folder}")
+
+
+def identity_of(folder: Path, now: Manifest) -> Manifest:
+    """That of a sound checkpoint, in terms that can be compared with a run's identity `now`."""
+    manifest = read_manifest(folder) or {}
+    if "chosen" in manifest:
+        return manifest["run"]
+    return finetuning.older_runs.identity_of(folder, manifest["run"], now)
 
 
 def _require_same_run(folder: Path, run: Manifest, model: Any) -> None:
     """Refuse a checkpoint whose model config, or any entry of `run`, differs."""
     with together(f"cannot read {folder}: {{}}."):
-        saved = (read_manifest(folder) or {})["run"]
+        saved = identity_of(folder, now=run)
         # Both pass through today's transformers, so its new config entries are no difference.
         saved_config = _what_it_computes(type(model.config).from_pretrained(folder))
         saved_config["model_type"] = json.loads((folder / "config.json").read_text())["model_type"]
@@ -235,12 +207,8 @@ def _require_same_run(folder: Path, run: Manifest, model: Any) -> None:
         if saved_config.get(name) != value:
             differences.append(f"--model ({name}) was {saved_config.get(name)}, and is {value}")
     may_differ = ["train", "validation"]  # A resume may move the one, and change the other.
-    if run["LoRA"] and finetuning.lora.is_same(saved.get("LoRA"), run["LoRA"]):
-        may_differ.append("LoRA")
     if saved[_TOKENS] == run.get(_TOKENS):
         may_differ.append("--max-length")
-    elif _TOKENS in run and _has_only_corrected_targets(folder, saved, run):
-        may_differ.append(_TOKENS)
     for name, value in run.items():
         if name not in may_differ and saved.get(name) != value:
             differences.append(f"{name} was {saved.get(name)}, and is {value}")
@@ -249,26 +217,6 @@ def _require_same_run(folder: Path, run: Manifest, model: Any) -> None:
             f"{folder} is from another run: {'; '.join(differences[:6])}. Use its settings, "
             "or start a new run from its export."
         )
-    if _TOKENS in may_differ:
-        say(
-            f"warning: version 1.1 or earlier wrote {folder}, and made other targets of the "
-            "training data. The run goes on with the corrected targets, so its loss may jump."
-        )
-
-
-def _has_only_corrected_targets(folder: Path, saved: Manifest, run: Manifest) -> bool:
-    """Versions up to 1.1 made other tokens of some data. Its name and size must be the same."""
-    if "train" in saved:  # Which they did not write.
-        return False
-    name = saved.get("validation", {}).get("name", "")
-    name = name if name.startswith("held out of ") else None
-    if (folder.parent.parent / "run.json").is_file():
-        name = json.loads((folder.parent.parent / "run.json").read_text())["flags"]["train_data"]
-    is_text = run["train"]["kind"] in ("text", "pairs")
-    then = int(saved[_TOKENS].split()[0])
-    now = int(run[_TOKENS].split()[0]) if is_text else run["train"]["rows"]
-    same_name = Path(name).name == Path(run["train"]["name"]).name if name else not is_text
-    return same_name and abs(then - now) <= 1 + now / 10
 
 
 def _what_it_computes(config: Any) -> dict[str, Any]:

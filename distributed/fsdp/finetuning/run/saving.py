@@ -159,8 +159,8 @@ class Saver:
         with folder.writing_to(self._args.output_dir, group=self._group):
             self._lock.require_held()
             if is_first() and (manifest := checkpoints.read_manifest(path)):
-                losses = checkpoints.losses_of(manifest)
-                checkpoints.write_manifest(path, manifest | self._with_loss(losses, loss))
+                amended = manifest | self._with_loss(manifest["losses"], loss)
+                checkpoints.write_manifest(path, amended)
                 self._prune()
 
     def _prune(self) -> None:

@@ -1,0 +1,132 @@
+"""Chats as a kind of data: from a file's rows to tables of examples."""
+
+from collections.abc import Callable, Iterator
+from datetime import date
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from utils.errors import UserError
+
+from ..data.examples import in_tables
+from ..data.reading import Row, require_plain_names
+from ..data.report import CUT, MAKE_ROOM, NO_ROOM, Report
+from ..data.rows import SPLIT_COLUMNS, Form, Item, is_empty
+from ..data.sources import DataFile, Sources
+from ..data.tokens import IGNORE, Example, encode
+from . import messages, templates
+from .messages import Chat
+from .templates import Tokenized
+from .workers import on_all_cores
+
+# An answer that is learned without these is learned without what it depends on.
+_CONTEXT_COLUMNS = {"context", "passage", "background", "system_prompt", *messages.FURTHER_COLUMNS}
+_MAX_MESSAGES = 2000  # Each answer is rendered with all before it, so time grows with the square.
+
+ReadChat = Callable[[Row, list[str]], Chat]
+TokenizeChat = Callable[[Any, Chat, int, date | None], Tokenized]
+
+
+def make_form(read_chat: ReadChat, tokenize_row: TokenizeChat) -> Form:
+    return Form(partial(_read, read_chat), _CONTEXT_COLUMNS, partial(_tokenize, tokenize_row))
+
+
+def read_short_chat(row: Row, columns: list[str]) -> Chat:
+    chat = messages.read_chat(row, columns)
+    if len(chat.messages) > _MAX_MESSAGES:
+        raise UserError(f"a chat is over the limit of {_MAX_MESSAGES:,} messages. Split it.")
+    return chat
+
+
+def _read(
+    read_chat: ReadChat, place: str, row: Row, file: DataFile, _: Sources, report: Report
+) -> Iterator[Item]:
+    require_plain_names(row, messages.FURTHER_COLUMNS, place)
+    try:
+        chat = read_chat(row, file.columns)
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
+    is_well_known = file.columns in messages.COLUMNS
+    unused = row.keys() - {*messages.columns_read(file.columns, chat), *SPLIT_COLUMNS}
+    for name in sorted(unused):
+        if name in _CONTEXT_COLUMNS and is_well_known and _is_news(row[name], chat):
+            fix = "Put it into the question, as with --text-column A+B+C."
+            report.spoil({f"have a column {name!r} that is not used": fix}, place)
+            break
+        report.note(f"the column {name[:100]!r} is not used.")
+    yield Item(report.rows, place, ascii([message["content"] for message in chat.prompt]), chat)
+
+
+def _is_news(cell: Any, chat: Chat) -> bool:
+    """Many data sets keep, beside a chat, the columns that it was made from."""
+    if is_empty(cell):
+        return False
+    return not any(str(cell).strip() in message["content"] for message in chat.messages)
+
+
+class _Outcome(NamedTuple):
+    """Of one chat."""
+
+    examples: list[Example]
+    losses: dict[str, str]
+    notes: dict[str, str]
+    cut_targets: int
+
+
+def _tokenize(
+    tokenize_row: TokenizeChat,
+    items: Iterator[Item],
+    tokenizer: Any,
+    sources: Sources,
+    report: Report,
+) -> Iterator[pa.Table]:
+    def examples() -> Iterator[Example]:
+        work = partial(_outcome_of, tokenize_row, tokenizer, sources)
+        for item, outcome in on_all_cores(work, items):
+            report.taken += bool(outcome.examples)
+            report.targets += sum(_count_targets(one["labels"]) for one in outcome.examples)
+            report.cut_targets += outcome.cut_targets if sources.max_whole_length else 0
+            report.has_turns |= item.content.uses_template
+            for note, advice in sorted(outcome.notes.items()):
+                report.count(note, item.place, advice=advice)
+            if outcome.losses:
+                report.spoil(dict(sorted(outcome.losses.items())), item.place)
+            yield from outcome.examples
+
+    return in_tables(examples())
+
+
+def _outcome_of(
+    tokenize_row: TokenizeChat, tokenizer: Any, sources: Sources, item: Item
+) -> _Outcome:
+    chat = item.content
+    limit = sources.limit
+    try:
+        found = tokenize_row(tokenizer, chat, limit, sources.template_date)
+    except UserError as error:
+        raise UserError(f"{item.place}: {error}") from None
+    # Nothing comes before the first token to predict it from.
+    examples = [one.cut(limit) for one in found.examples if _count_targets(one.labels[1:limit])]
+    cut_targets = sum(_count_targets(one.labels[limit:]) for one in found.examples)
+    if found.unreached:
+        cut_targets += sum(map(len, encode(tokenizer, found.unreached)))
+    if cut_targets:
+        found.notes[CUT] = ""
+    if len(examples) > 1:
+        found.notes["became several examples, since the template rewrites earlier turns"] = ""
+    if found.examples and not examples:
+        tally = found.losses if sources.max_whole_length else found.notes
+        tally[NO_ROOM] = MAKE_ROOM
+    elif any(message.get("weight") == 0 for message in chat.messages) and not chat.answers:
+        found.notes["have only answers of weight 0"] = ""
+    elif not examples and not found.losses:
+        found.losses["had no answer"] = "Mend or remove them."
+    return _Outcome(examples, found.losses, found.notes, cut_targets)
+
+
+def _count_targets(labels: list[int]) -> int:
+    return len(labels) - labels.count(IGNORE)
+
+
+FORM = make_form(read_short_chat, templates.tokenize_row)

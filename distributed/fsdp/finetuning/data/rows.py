@@ -1,0 +1,221 @@
+"""Read the rows of a selection, as documents or as whatever its kind makes of them."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+import finetuning
+from utils.errors import UserError
+
+from . import corpus, reading
+from .reading import MAX_RECORD, Number, Row, Rows, normal, require_plain_names
+from .report import Report
+from .sources import SPLIT_FLAG, DataFile, Selection, Sources
+from .tokens import Document
+
+SPLIT_COLUMNS = ["split", "partition", "subset", "set"]
+_PIECE = 2**16  # Characters of a long text that are handled at once.
+
+
+class Item(NamedTuple):
+    """A row, or a piece of a long one."""
+
+    row: int
+    place: str
+    input: str  # Rows that have the same stay on one side of the automatic split.
+    content: Any  # What is tokenized.
+    size: int = 0  # In bytes.
+
+
+class Form(NamedTuple):
+    """How one kind of row is read. Its row's number is `report.rows`."""
+
+    read: Callable[[str, Row, DataFile, Sources, Report], Iterable[Item]]
+    further_columns: Collection[str] = ()  # Which it looks at, beside the file's own.
+    # From items and a tokenizer to tables of examples. None leaves that to the script.
+    tokenize: Callable[[Iterator[Item], Any, Sources, Report], Iterator[pa.Table]] | None = None
+
+
+def form_of(kind: str) -> Form:
+    if kind in ("text", "pairs", "ids"):
+        return Form(_documents)
+    if kind == "own":
+        return Form(_own)
+    if kind == "chats":
+        return finetuning.chats.FORM
+    return finetuning.older_runs.form_of(kind)
+
+
+def read_items(selection: Selection, sources: Sources, role: str, report: Report) -> Iterator[Item]:
+    for item in _items(selection, sources, role, report):
+        text = json.dumps(item.content, ensure_ascii=False, default=str)
+        if len(text) > MAX_RECORD + 1000:
+            raise UserError(f"{item.place}: {reading.TOO_LARGE}.")
+        try:
+            size = len(text.encode())
+        except UnicodeEncodeError:  # JSON can spell one, but it is no character.
+            raise UserError(f"{item.place} holds half of a \\u escape pair. Mend it.") from None
+        yield item._replace(size=size)
+
+
+def _items(selection: Selection, sources: Sources, role: str, report: Report) -> Iterator[Item]:
+    if not selection.files:
+        yield from _built_in(selection.kind, report)
+    form = form_of(selection.kind)
+    for file in each_file(selection, report):
+        if not file.columns:
+            report.rows += 1
+            report.taken += 1
+            text = reading.read_text(Path(file.path), sources.encoding)
+            yield from _in_pieces(report.rows, _printable(file.path), text)
+            continue
+        columns = {*file.columns, *form.further_columns}
+        rows = read_file(file, sources, keep=columns)
+        for place, row in wanted_rows(rows, selection, role, report):
+            require_plain_names(row, file.columns, place)
+            if _is_blank(row, file.columns):
+                report.leave_out("are blank", place)
+            else:
+                yield from form.read(place, row, file, sources, report)
+
+
+def each_file(selection: Selection, report: Report) -> Iterator[DataFile]:
+    """Notes how many rows were counted while each was read."""
+    for file in selection.files:
+        rows_before = report.rows
+        yield file
+        report.files.append((file.path, report.rows - rows_before))
+
+
+def read_file(file: DataFile, sources: Sources, keep: Collection[str]) -> Rows:
+    """Of Parquet and Arrow, only the columns to `keep` and any that marks a split are read."""
+    return reading.read_rows(
+        Path(file.path),
+        sources.encoding,
+        keep=lambda name: name in keep or name in SPLIT_COLUMNS,
+        is_header=lambda names: set(names).issuperset(file.columns),
+    )
+
+
+def mark_of(row: Row) -> str:
+    """What its columns say of the split that a row belongs to. It is empty if they say nothing."""
+    marks = [row[name].strip() for name in SPLIT_COLUMNS if isinstance(row.get(name), str)]
+    return ", ".join(marks)
+
+
+def wanted_rows(rows: Rows, selection: Selection, role: str, report: Report) -> Rows:
+    left_out = set(selection.left_out)
+    for place, row in rows:
+        report.rows += 1
+        if left_out and mark_of(row) in left_out:
+            fix = f"{SPLIT_FLAG[role]} all takes them."
+            report.leave_out("are marked for another split", place, advice=fix)
+        else:
+            yield _printable(place), row
+
+
+def _printable(place: str) -> str:
+    """A file's name may be any bytes."""
+    return place.encode(errors="backslashreplace").decode()
+
+
+def is_empty(cell: Any) -> bool:
+    return not cell.strip() if isinstance(cell, str) else cell is None or cell in ([], {})
+
+
+def _is_blank(row: Row, columns: list[str]) -> bool:
+    """One that only lacks these columns, and has others, is not."""
+    looked_at = columns if row.keys() >= set(columns) else row
+    return all(is_empty(row[name]) for name in looked_at)
+
+
+def _built_in(kind: str, report: Report) -> Iterator[Item]:
+    for document in corpus.summaries() if kind == "pairs" else corpus.prose():
+        report.rows += 1
+        report.taken += 1
+        yield Item(report.rows, f"row {report.rows}", document.text, document)
+
+
+def _own(place: str, row: Row, _: DataFile, sources: Sources, report: Report) -> Iterator[Item]:
+    cells = {name: reading.as_python(row.get(normal(name))) for name in sources.own_columns}
+    if lacking := [name for name in cells if cells[name] is None]:
+        raise UserError(f"{place} has no {lacking[0]!r}. Each row needs {list(cells)}.")
+    report.taken += 1
+    yield Item(report.rows, place, ascii(next(iter(cells.values()))), cells)
+
+
+def _documents(
+    place: str, row: Row, file: DataFile, sources: Sources, report: Report
+) -> Iterator[Item]:
+    is_pair = len(file.columns) == 2
+    cells = [_sentences(row, name, place) for name in file.columns]
+    text = " ".join(cells[0])
+    summary = " ".join(cells[-1])
+    references = []
+    if is_pair and len(cells[1]) > 1 and not sources.summary_list:
+        fix = "If they are several references, pass --summary-list references."
+        report.count("have a list as their summary, which is joined", place, advice=fix)
+    if sources.summary_list == "references" and summary.strip():
+        references = [part for part in cells[1] if part.strip()]
+        summary = references[0]
+
+    if file.is_wikihow:
+        text, summary = _cleaned_as_wikihow(text, summary)
+        if not (text.strip() and summary):
+            report.leave_out("go in WikiHow's clean-up", place)
+            return
+    if not (text.strip() and summary.strip()):
+        lacking = file.columns[1] if text.strip() else file.columns[0]
+        fix = "Mend or remove them, or give rows of another kind their own file."
+        report.spoil({f"have no {lacking!r}": fix}, place)
+        return
+    report.taken += 1
+    if is_pair:
+        others = references if len(references) > 1 else []
+        document = Document(text, summary, row=report.rows, references=others)
+        yield Item(report.rows, place, text.strip(), document)
+    else:
+        blocks = (text[at : at + _PIECE] for at in range(0, len(text), _PIECE))
+        yield from _in_pieces(report.rows, place, blocks)
+
+
+def _sentences(row: Row, column: str, place: str) -> list[str]:
+    """A cell's text, or the texts of its list."""
+    cell = row.get(column)
+    parts = cell if isinstance(cell, list) else [cell]
+    only_numbers = isinstance(cell, list) and {type(part) for part in parts} == {Number}
+    if only_numbers or not all(isinstance(part, str | None) for part in parts):
+        raise UserError(
+            f"{place}: {column!r} is not text or a list of sentences. Choose another column, or "
+            "name a column of token ids input_ids."
+        )
+    return [str(part) for part in parts if part]
+
+
+def _cleaned_as_wikihow(text: str, headline: str) -> tuple[str, str]:
+    """The preparation that Koupaee and Wang published with the data. Empty texts drop the row."""
+    text = text.strip()
+    headline = headline.strip()
+    if len(headline) >= 0.75 * len(text):
+        return "", ""
+    return re.sub(r"(\.\n+),", r"\1", text), headline.replace(".,", ".")
+
+
+def _in_pieces(row: int, place: str, blocks: Iterable[str]) -> Iterator[Item]:
+    """One document, cut where a word ends, so that its pieces tokenize as the whole does."""
+    rest = ""
+    beginning = ""
+    for block in blocks:
+        if len(rest) > _PIECE // 2:
+            last_word_end = re.search(r"\s\S", rest[::-1])
+            cut = len(rest) - last_word_end.start() - 1 if last_word_end else len(rest)
+            beginning = beginning or rest
+            yield Item(row, place, beginning, Document(rest[:cut], ends=False))
+            rest = rest[cut:]
+        rest += block
+    if beginning or rest.strip():
+        yield Item(row, place, beginning or rest.strip(), Document(rest))
