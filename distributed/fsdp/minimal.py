@@ -29,64 +29,6 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer
 
 
-class _PlainUnpickler(pickle.Unpickler):
-    """A checkpoint's `.metadata` is a pickle, which could otherwise run any code."""
-
-    PLAIN = """Metadata MetadataIndex StorageMeta TensorProperties TensorStorageMetadata Size
-        ChunkStorageMetadata _StorageInfo _MEM_FORMAT_ENCODING _get_layout PosixPath float32"""
-
-    def find_class(self, module: str, name: str) -> Any:
-        is_ours = module in sys.modules and module.partition(".")[0] in ("torch", "pathlib")
-        if not is_ours or name not in self.PLAIN.split():
-            raise SystemExit(f"error: the checkpoint asks for the code {module}.{name}.")
-        return super().find_class(module, name)
-
-
-def _save(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
-    """Every rank writes its own shards. The optimizer's settings stay out, so --lr can change."""
-    weights, optimizer_state = get_state_dict(model, optimizer)
-    dcp.save({"model": weights, "optimizer": optimizer_state["state"]}, checkpoint_id=folder)
-
-
-def _load(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
-    """Every rank reads the parts that it holds now, however many ranks wrote them."""
-    weights, optimizer_state = get_state_dict(model, optimizer)
-    with (folder / ".metadata").open("rb") as file:
-        listing = _PlainUnpickler(file).load()
-    reader: Any = dcp.FileSystemReader(folder)
-    reader.read_metadata = lambda **_: listing
-    stored = listing.state_dict_metadata
-    moments = optimizer_state["state"]
-    assert isinstance(moments, dict)
-    for name in list(moments):
-        if f"optimizer.{name}.step" not in stored:  # That weight has never had a gradient.
-            del moments[name]
-    dcp.load({"model": weights, "optimizer": moments}, storage_reader=reader)
-    set_state_dict(
-        model,
-        optimizer,
-        model_state_dict=weights,
-        optim_state_dict=optimizer_state,
-        options=StateDictOptions(strict=False),
-    )
-
-
-def _claim(folder: Path, run: str) -> None:
-    """Refuse a folder that holds another run: of other data, another model, or another script."""
-    mark = folder / "run.txt"
-    if mark.exists():
-        is_another_s = mark.read_text() != run
-    else:
-        has_results = any(folder.glob("model/*")) or any(folder.glob("checkpoints/*"))
-        is_another_s = has_results and not any(folder.glob("step-*"))
-    if is_another_s:
-        raise SystemExit(f"error: {folder} holds another run. Pass another --output-dir.")
-    dist.barrier()  # All ranks have looked.
-    if dist.get_rank() == 0:
-        folder.mkdir(parents=True, exist_ok=True)
-        mark.write_text(run)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2")
@@ -183,6 +125,64 @@ def main() -> None:
         model.save_pretrained(args.output_dir / "model", state_dict=weights)
         tokenizer.save_pretrained(args.output_dir / "model")
     dist.destroy_process_group()
+
+
+def _save(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
+    """Every rank writes its own shards. The optimizer's settings stay out, so --lr can change."""
+    weights, optimizer_state = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": optimizer_state["state"]}, checkpoint_id=folder)
+
+
+def _load(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
+    """Every rank reads the parts that it holds now, however many ranks wrote them."""
+    weights, optimizer_state = get_state_dict(model, optimizer)
+    with (folder / ".metadata").open("rb") as file:
+        listing = _PlainUnpickler(file).load()
+    reader: Any = dcp.FileSystemReader(folder)
+    reader.read_metadata = lambda **_: listing
+    stored = listing.state_dict_metadata
+    moments = optimizer_state["state"]
+    assert isinstance(moments, dict)
+    for name in list(moments):
+        if f"optimizer.{name}.step" not in stored:  # That weight has never had a gradient.
+            del moments[name]
+    dcp.load({"model": weights, "optimizer": moments}, storage_reader=reader)
+    set_state_dict(
+        model,
+        optimizer,
+        model_state_dict=weights,
+        optim_state_dict=optimizer_state,
+        options=StateDictOptions(strict=False),
+    )
+
+
+def _claim(folder: Path, run: str) -> None:
+    """Refuse a folder that holds another run: of other data, another model, or another script."""
+    mark = folder / "run.txt"
+    if mark.exists():
+        is_another_s = mark.read_text() != run
+    else:
+        has_results = any(folder.glob("model/*")) or any(folder.glob("checkpoints/*"))
+        is_another_s = has_results and not any(folder.glob("step-*"))
+    if is_another_s:
+        raise SystemExit(f"error: {folder} holds another run. Pass another --output-dir.")
+    dist.barrier()  # All ranks have looked.
+    if dist.get_rank() == 0:
+        folder.mkdir(parents=True, exist_ok=True)
+        mark.write_text(run)
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """A checkpoint's `.metadata` is a pickle, which could otherwise run any code."""
+
+    PLAIN = """Metadata MetadataIndex StorageMeta TensorProperties TensorStorageMetadata Size
+        ChunkStorageMetadata _StorageInfo _MEM_FORMAT_ENCODING _get_layout PosixPath float32"""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_ours = module in sys.modules and module.partition(".")[0] in ("torch", "pathlib")
+        if not is_ours or name not in self.PLAIN.split():
+            raise SystemExit(f"error: the checkpoint asks for the code {module}.{name}.")
+        return super().find_class(module, name)
 
 
 if __name__ == "__main__":
