@@ -7,7 +7,9 @@ import argparse
 import hashlib
 import os
 import pickle
+import secrets
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -29,25 +31,17 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--train-data", type=Path, help="a UTF-8 text file (Python's help pages)")
-    parser.add_argument("--max-steps", type=int, default=10)
-    parser.add_argument("--output-dir", type=Path, default=Path("runs/minimal"))
-    parser.add_argument("--batch-size", type=int, default=8, help="rows a step, over all ranks")
-    parser.add_argument("--max-length", type=int, default=128)
-    parser.add_argument("--lr", type=float, default=5e-5)
-    args = parser.parse_args()
+def main(argv: list[str] | None = None) -> None:
+    args = _parse_flags(argv)
 
-    # 1. One process a GPU. gloo carries what stays on the CPU, and everything if there is no GPU.
+    # 1. One process a GPU. A launcher such as Ray Train has started the process group already.
+    device = torch.device("cpu")
     if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-        dist.init_process_group("cpu:gloo,cuda:nccl")
-    else:
-        device = torch.device("cpu")
-        dist.init_process_group("gloo")
+    owns_group = not dist.is_initialized()
+    if owns_group:
+        _start_process_group()
     rank = dist.get_rank()
     ranks = dist.get_world_size()
     if args.batch_size < ranks:  # Each forward pass is a collective, so every rank needs a row.
@@ -124,7 +118,42 @@ def main() -> None:
     if rank == 0:
         model.save_pretrained(args.output_dir / "model", state_dict=weights)
         tokenizer.save_pretrained(args.output_dir / "model")
-    dist.destroy_process_group()
+    if owns_group:
+        dist.destroy_process_group()
+
+
+def _parse_flags(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--train-data", type=Path, help="a UTF-8 text file (Python's help pages)")
+    parser.add_argument("--max-steps", type=int, default=10)
+    parser.add_argument("--output-dir", type=Path, default=Path("runs/minimal"))
+    parser.add_argument("--batch-size", type=int, default=8, help="rows a step, over all ranks")
+    parser.add_argument("--max-length", type=int, default=128)
+    parser.add_argument("--lr", type=float, default=5e-5)
+    return parser.parse_args(argv)
+
+
+def _start_process_group() -> None:
+    """gloo carries what stays on the CPU, and everything if there is no GPU."""
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    if "RANK" not in os.environ:  # Plain `python`.
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        return
+    # Under --max-restarts, torchrun's store still has the dead ranks' addresses. So rank 0 hands
+    # out a new prefix for its keys. The restart count would not do: it can differ between nodes.
+    store, rank, ranks = next(dist.rendezvous("env://"))
+    if rank == 0:
+        prefix = secrets.token_hex(8)
+        while store.add(prefix, 0) < ranks - 1:
+            store.multi_set([f"prefix/{other}" for other in range(ranks)], [prefix] * ranks)
+            time.sleep(0.01)
+    else:
+        store.delete_key(f"prefix/{rank}")
+        prefix = store.get(f"prefix/{rank}").decode()
+        store.add(prefix, 1)
+    store = dist.PrefixStore(prefix, store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
 
 
 def _save(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:

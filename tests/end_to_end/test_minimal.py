@@ -15,6 +15,7 @@ from samples import (
     edited_copy,
     tiny_model,
 )
+from short_examples import killed_once
 
 
 def _losses(output):
@@ -24,10 +25,7 @@ def _losses(output):
 
 def _main(argv):
     """On a group that is already there, and on CPUs, where fp32 can be compared."""
-    patch.setattr("sys.argv", ["minimal.py", *argv])
     patch.setattr(torch.cuda, "is_available", lambda: False)
-    for name in ("init_process_group", "destroy_process_group"):
-        patch.setattr(dist, name, lambda *_: None)
     calls = []
     before(
         transformers.models.gpt2.modeling_gpt2.GPT2Attention,
@@ -43,7 +41,8 @@ def _main(argv):
         return norm
 
     patch.setattr(torch.nn.utils, "clip_grad_norm_", clip_and_print)
-    minimal.main()
+    minimal.main(argv)
+    assert dist.is_initialized()
     return calls
 
 
@@ -123,6 +122,20 @@ def test_it_runs_alone_under_torchrun(lab, tmp_path):
     shutil.copy(SOURCE / "minimal.py", tmp_path)
     words = [*torchrun(2), "minimal.py", *_flags(lab, 4, "out")]
     output = succeeds(command(*words, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}))
+    assert _losses(output) == pytest.approx(_plain(lab)[0], abs=2e-5)
+
+
+@pytest.mark.slow
+def test_it_runs_under_plain_python(lab, tmp_path):
+    words = ["python", SOURCE / "minimal.py", *_flags(lab, 4, tmp_path)]
+    output = succeeds(command(*words, env={"CUDA_VISIBLE_DEVICES": ""}))
+    assert _losses(output) == pytest.approx(_plain(lab)[0], abs=2e-5)
+
+
+@pytest.mark.slow
+def test_torchrun_restarts_it(lab, tmp_path):
+    output = killed_once(tmp_path, "minimal.py", _flags(lab, 4, "out"), at_step=3)
+    assert output.count("step 1 loss") == 2
     assert _losses(output) == pytest.approx(_plain(lab)[0], abs=2e-5)
 
 
