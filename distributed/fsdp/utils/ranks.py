@@ -1,10 +1,98 @@
-"""Arrange the ranks in a mesh."""
+"""Start the ranks, arrange them in a mesh, and end them together."""
 
+import gc
+import os
+import secrets
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
 from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from .errors import UserError
+
+
+def start_ranks() -> torch.device:
+    """Join the process group, and return this rank's device: its own GPU, or else the CPU."""
+    start_process_group()
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    gpus = torch.cuda.device_count()
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if dist.is_torchelastic_launched() and neighbours > gpus:
+        raise UserError(
+            f"this node has {gpus} GPU(s) for {neighbours} ranks. Lower --nproc_per_node, or hide "
+            "the GPUs with an empty CUDA_VISIBLE_DEVICES."
+        )
+    if gpus > 1 and "LOCAL_RANK" in os.environ:  # Some launchers show each rank only its own GPU.
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def start_process_group() -> dist.Store:
+    """Start the default group, unless a launcher has done so, and return its store.
+
+    Under plain `python`, this process is the only rank.
+    """
+    if dist.is_initialized():
+        world: Any = dist.group.WORLD
+        return world.get_group_store()
+    store, rank, size = _meet()
+    # Offloaded gradients and checkpoints are CPU tensors, which NCCL cannot carry.
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    return store
+
+
+def _meet() -> tuple[dist.Store, int, int]:
+    """torchrun's store outlives a restart, with the dead ranks' addresses: take a new prefix.
+
+    The restart count would not do as one, since it can differ between nodes.
+    """
+    if "RANK" not in os.environ:
+        return dist.HashStore(), 0, 1
+    store, rank, size = next(dist.rendezvous("env://"))
+    if rank == 0:
+        prefix = secrets.token_hex(8)
+        while store.add(prefix, 0) < size - 1:
+            store.multi_set([f"prefix/{other}" for other in range(size)], [prefix] * size)
+            time.sleep(0.01)
+    else:
+        store.delete_key(f"prefix/{rank}")  # Only a live rank 0 can set it again.
+        prefix = store.get(f"prefix/{rank}").decode()
+        store.add(prefix, 1)
+    return dist.PrefixStore(prefix, store), rank, size
+
+
+def run_as_command(main: Callable[[], object]) -> None:
+    """Run `main`, and end the process group unless it is a launcher's.
+
+    A `UserError` becomes one line, and exit status 1 on every rank.
+    """
+    is_ours = not dist.is_initialized()
+    start_process_group()
+    failed = False
+    try:
+        main()
+    except UserError as error:
+        failed = True
+        if int(os.environ.get("LOCAL_RANK", dist.get_rank())) == 0:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+    if is_ours:
+        # torchrun kills all ranks once one fails, so none may leave before the message is out.
+        with suppress(RuntimeError):
+            arrival: Any = dist.all_reduce(torch.zeros(()), async_op=True)
+            arrival.wait(timedelta(minutes=1))
+        dist.destroy_process_group()
+        gc.collect()  # gloo's threads end only with their group, and must not outlive Python.
+    if failed:
+        sys.exit(1)
 
 
 @cache
