@@ -10,12 +10,15 @@ import subprocess
 import sys
 import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from functools import partial
 
+import finetuning.run
 from finetuning.run.flags import CausalFlags, SummaryFlags
 
 import pytest
+import torch
 
 import harness
 from harness import (
@@ -312,3 +315,17 @@ def test_a_default_run_imports_no_chats_lora_planner_or_migration(lab):
     unwanted = "chats", "lora", "planner", "older_runs"
     assert not {f"finetuning.{name}" for name in unwanted} & set(loaded)
     assert not {"utils.adapters", "utils.quantization", "peft"} & set(loaded)
+
+
+def _launch_on_a_thread(family, argv):
+    """As Ray Train does, in the group that it has started."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(finetuning.run.launch, partial(harness.run_script, family, argv)).result()
+    return torch.distributed.is_initialized()
+
+
+def test_a_script_runs_on_a_launcher_s_thread_and_leaves_its_group(lab, family):
+    out = lab.new_path()
+    argv = lab.argv(family, "--max-steps 1", out, 2)
+    assert on_ranks(2, _launch_on_a_thread, family, argv) == [True, True]
+    assert len(losses(out)) == 1 and (out / "model").is_dir()

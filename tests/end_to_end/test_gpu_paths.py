@@ -266,8 +266,9 @@ def _join_again(settings, hosts=None):
         patch.delenv("MASTER_ADDR")
     for name, value in settings.items():
         patch.setenv(name, value)
-    patch.setattr(dist, "init_process_group", lambda *_, **__: None)
-    patch.setattr(launching, "_meet", lambda: (None, rank, dist.get_world_size()))
+    started = []
+    patch.setattr(dist, "is_initialized", lambda: bool(started))
+    patch.setattr(launching, "start_process_group", lambda: started.append(True))
     patch.setattr("socket.gethostname", lambda: hosts[rank] if hosts else "one")
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, most))
@@ -276,6 +277,7 @@ def _join_again(settings, hosts=None):
     except SystemExit as stop:
         return stop.code
     finally:
+        started.append(True)
         assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == most
         os.environ["RANK"] = str(rank)
     return os.environ.pop("LOCAL_RANK"), os.environ.pop("LOCAL_WORLD_SIZE")

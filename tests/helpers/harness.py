@@ -233,7 +233,6 @@ def run_file(path, *words):
     patch.setattr("sys.argv", [str(path), *map(str, words)])
     for name in ("init_process_group", "destroy_process_group"):
         patch.setattr(torch.distributed, name, lambda *_: None)
-    patch.setattr(finetuning.run, "launch", lambda main: main())
     runpy.run_path(str(path), run_name="__main__")
 
 

@@ -55,7 +55,14 @@ def _imports(path):
 
 
 def test_each_piece_imports_only_torch_safetensors_and_small_siblings():
-    allowed = "torch", "safetensors", "utils.errors", "utils.adapters", "utils.initialization"
+    allowed = (
+        "torch",
+        "safetensors",
+        "utils.errors",
+        "utils.checkpoint",
+        "utils.adapters",
+        "utils.initialization",
+    )
     for path in (SOURCE / "utils").rglob("*.py"):
         for name in _imports(path):
             assert name.startswith(allowed) or name.split(".")[0] in sys.stdlib_module_names, path

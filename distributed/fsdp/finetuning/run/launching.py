@@ -5,11 +5,10 @@ import logging
 import os
 import re
 import resource
-import secrets
 import signal
 import socket
 import sys
-import time
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,6 +22,7 @@ import torch.distributed as dist
 import transformers
 
 from utils.errors import UserError
+from utils.ranks import start_process_group
 
 from ..data import Batch
 from ..ranks import (
@@ -54,8 +54,12 @@ class OutOfMemory(Exception):
 
 
 def launch(main: Callable[[], object]) -> None:
-    """Run `main` on this rank: one of torchrun's, or the only one under plain `python`."""
-    if local_rank() > 0:  # Until there is something to save, Ctrl-C ends these without a word.
+    """Run `main` on this rank: one of torchrun's, or the only one under plain `python`.
+
+    A process group that a launcher has started already, as Ray Train does, is used and left to it.
+    """
+    is_ours = not dist.is_initialized()
+    if is_ours and local_rank() > 0:  # Until there is something to save, Ctrl-C ends it silently.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Huge pages spare FSDP's short-lived buffers on a CPU most of their page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -63,20 +67,23 @@ def launch(main: Callable[[], object]) -> None:
     quiet_libraries()
     host_group()  # Made now, while all ranks are at the same point.
     status = exit_status(main, store)
+    if not (is_ours or status):
+        return
     # torchrun kills all ranks once one fails, so none may leave before the message is out.
     with suppress(RuntimeError):
         dist.barrier(host_group(), async_op=True).wait(timedelta(minutes=1))
-        dist.destroy_process_group()
-        # gloo's threads end only with their group. One that outlives Python can abort the process.
-        host_group.cache_clear()
-        gc.collect()
+        if is_ours:
+            dist.destroy_process_group()
+            # gloo's threads end only with their group. One that outlives Python can abort it.
+            host_group.cache_clear()
+            gc.collect()
     sys.exit(status)
 
 
 def set_timeout(seconds: float, groups: Iterable[Any] = ()) -> None:
     """A collective fails after so long. Preparing data and writing files wait on another group."""
     world: Any = dist.group.WORLD
-    for group in [world, *groups]:
+    for group in [world, host_group("steps"), *groups]:
         group.set_timeout(timedelta(seconds=seconds))
 
 
@@ -124,11 +131,19 @@ def use_device(device: torch.device) -> None:
 
 
 def join() -> dist.Store:
-    """Start the process group, and return its store."""
+    """Start the process group, unless there is one, and return its store."""
     # Each gloo group opens a socket to every rank, which passes the usual limit at 340 ranks.
     with suppress(ValueError):  # macOS has a lower cap than it reports.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if not dist.is_initialized():
+        _require_a_meeting_place()
+    store = start_process_group()
+    _find_neighbours(dist.get_rank())
+    return store
+
+
+def _require_a_meeting_place() -> None:
     if _tasks() > 1 and {"SLURM_PROCID", "MASTER_ADDR", "MASTER_PORT"} <= set(os.environ):
         os.environ.setdefault("RANK", os.environ["SLURM_PROCID"])
         os.environ.setdefault("WORLD_SIZE", str(_tasks()))
@@ -136,12 +151,6 @@ def join() -> dist.Store:
         sys.exit(f"error: these {_tasks()} tasks would each train alone. {_HOW_TO_LAUNCH}")
     if "RANK" in os.environ and {"WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} - set(os.environ):
         sys.exit(f"error: RANK is set, but not where to meet. {_HOW_TO_LAUNCH}")
-    store, rank, size = _meet()
-    # Offloaded gradients and checkpoints are CPU tensors, which NCCL cannot carry.
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    _find_neighbours(rank)
-    return store
 
 
 def _tasks() -> int:
@@ -150,26 +159,6 @@ def _tasks() -> int:
     if "SLURM_PROCID" in os.environ and os.environ.get("ENVIRONMENT") != "BATCH":
         names.append("SLURM_NTASKS")
     return next((int(os.environ[name]) for name in names if name in os.environ), 1)
-
-
-def _meet() -> tuple[dist.Store, int, int]:
-    """torchrun's store outlives a restart, with the dead ranks' addresses: take a new prefix.
-
-    The restart count would not do as one, since it can differ between nodes.
-    """
-    if "RANK" not in os.environ:
-        return dist.HashStore(), 0, 1
-    store, rank, size = next(dist.rendezvous("env://"))
-    if rank == 0:
-        prefix = secrets.token_hex(8)
-        while store.add(prefix, 0) < size - 1:
-            store.multi_set([f"prefix/{other}" for other in range(size)], [prefix] * size)
-            time.sleep(0.01)
-    else:
-        store.delete_key(f"prefix/{rank}")  # Only a live rank 0 can set it again.
-        prefix = store.get(f"prefix/{rank}").decode()
-        store.add(prefix, 1)
-    return dist.PrefixStore(prefix, store), rank, size
 
 
 def _find_neighbours(rank: int) -> None:
@@ -259,7 +248,8 @@ def noting_signals() -> Iterator[None]:
     """Inside, a signal is only noted. Acting on it in mid-step would leave the ranks at odds."""
     handler = _NoteSignal()
     with ExitStack() as undo:
-        for number in _SIGNALS:
+        # A launcher that runs us on a thread of its own keeps the signals to itself.
+        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
             if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
                 continue  # nohup.
             usual = signal.signal(number, handler)
@@ -281,7 +271,8 @@ def stoppable(batches: Iterable[Batch]) -> Iterator[Batch]:
     """Before each, all ranks stop if any of them has had a signal."""
     for batch in batches:
         number = torch.tensor(signal_received())
-        dist.all_reduce(number, dist.ReduceOp.MAX)  # On the host, so the GPU is not waited for.
+        # On the host, so the GPU is not waited for.
+        dist.all_reduce(number, dist.ReduceOp.MAX, host_group("steps"))
         if number:
             raise Stopped(int(number))
         yield batch

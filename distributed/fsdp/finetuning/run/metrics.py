@@ -18,7 +18,7 @@ from utils.loss import Loss
 
 from ..data.batching import Batch
 from ..models.flops import peak_flops
-from ..ranks import say
+from ..ranks import host_group, say
 from .launching import signal_received, stoppable
 
 LossFunction = Callable[[Any, Batch], Loss]
@@ -45,8 +45,9 @@ def evaluate(
             counts += torch.tensor([len(batch.rows), batch.tokens, len(batch.targets)])
     if sums is None:  # There is no data, on any rank.
         sums = torch.zeros(2)
-    dist.all_reduce(sums)
-    dist.all_reduce(counts)
+    else:
+        dist.all_reduce(sums)
+    dist.all_reduce(counts, group=host_group("steps"))  # A launcher's group may have only NCCL.
     rows, tokens, targets = counts.tolist()
     loss, hit_rate = (sums / max(1, rows if per_row else targets)).tolist()
     if not math.isfinite(loss):
