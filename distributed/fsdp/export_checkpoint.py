@@ -38,26 +38,18 @@ def export_checkpoint(
     is_bare = has_tensors and not names & {"manifest.json", "config.json"}  # From one's own loop.
     if not is_bare and (damage := find_damage(checkpoint)):
         raise UserError(f"cannot export {checkpoint}: {damage}. Name a sound step-* folder.")
-    is_lora = hub.holds_adapter(checkpoint)
-    if (adapter or base) and not is_lora:
-        raise UserError(f"{checkpoint} is not of a LoRA run. Drop --adapter and --base.")
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty. Name a new folder.")
 
-    if is_lora:
-        export = finetuning.lora.export_of_checkpoint(checkpoint, base)
+    if adapter or base or hub.holds_adapter(checkpoint):
+        write = finetuning.lora.writer_of(checkpoint, base, merge=not adapter)
     else:
-        export = _of_whole_model(checkpoint)
+        write = _of_whole_model(checkpoint).write_model
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch, "model")
         draft.mkdir()
-        if adapter:
-            finetuning.lora.write_adapter(export, draft, dtype)
-        elif is_lora:
-            finetuning.lora.merged(export).write_model(draft, dtype, shard_size)
-        else:
-            export.write_model(draft, dtype, shard_size)
+        write(draft, dtype, shard_size)
         with together():
             if is_first():
                 publish(draft, folder.resolve())

@@ -50,7 +50,8 @@ def test_a_copy_of_one_script_and_utils_trains_under_plain_python(lab, tmp_path)
     for package in ("utils", "finetuning"):
         shutil.copytree(SOURCE / package, tmp_path / package)
     flags = ["--model", lab.folder / "gpt2", "--max-steps", 2]
-    assert "Warning" not in succeeds(command("python", GPT2.name, *flags, cwd=tmp_path))
+    output = succeeds(command("python", GPT2.name, *flags, cwd=tmp_path))
+    assert "Warning" not in output and "the data is Python's own language reference" in output
     (out,) = (tmp_path / "runs").iterdir()
     assert len(losses(out)) == 2
     on_ranks(1, run_file, SOURCE / "export_checkpoint.py", at(out, 2), tmp_path / "made")

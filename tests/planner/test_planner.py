@@ -227,3 +227,9 @@ def test_the_plan_is_of_the_script_s_own_units(lab):
     own = lab.run("t5", flags, ranks=1, probe=_only_the_root).output
     root, blocks = (lab.run("t5", f"{flags} --wrap {x}", ranks=1).output for x in ("root", "block"))
     assert own == root and own.splitlines()[-1] != blocks.splitlines()[-1]
+
+
+def test_a_plan_for_this_machine_s_cpu_says_so_first(lab):
+    output = lab.run("gpt2", "--dry-run 8 --device auto", ranks=1).output
+    assert "this plan is for CPUs" in output.splitlines()[0]
+    assert "for CPUs" not in lab.run("gpt2", "--dry-run 8 --device cuda", ranks=1).output

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from utils.errors import UserError
 
+from ..ranks import say
 from . import cache, columns
 from .files import Files, choose_files, files_by_datasets, names_its_own_splits
 from .held_out import with_rows_held_out
@@ -19,6 +20,9 @@ def choose(sources: Sources) -> Choice:
     for role in sources.roles:
         kept = _as_recorded(recorded[role], sources, role) if role in recorded else None
         choice[role] = kept or _anew(sources, role, choice)
+        if not choice[role].files:
+            what = "docstrings" if choice[role].kind == "pairs" else "language reference"
+            say(f"There is no --train-data, so the data is Python's own {what}.")
     return choice
 
 

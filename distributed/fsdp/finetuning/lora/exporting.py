@@ -1,6 +1,7 @@
 """The two exports of a model with adapters: the adapter alone, and the merged model."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -58,8 +59,19 @@ def merged(export: Export) -> Export:
     return replace(export, stored=stored, read=read)
 
 
-def export_of_checkpoint(checkpoint: Path, base: str | None) -> Export:
-    """`base` is where its frozen model now is."""
+def writer_of(
+    checkpoint: Path, base: str | None, *, merge: bool
+) -> Callable[[Path, torch.dtype | None, int], None]:
+    """It is called as `Export.write_model` is. `base` is where the frozen model now is."""
+    if not hub.holds_adapter(checkpoint):
+        raise UserError(f"{checkpoint} is not of a LoRA run. Drop --adapter and --base.")
+    export = _export_of(checkpoint, base)
+    if merge:
+        return merged(export).write_model
+    return lambda folder, dtype, _: write_adapter(export, folder, dtype)
+
+
+def _export_of(checkpoint: Path, base: str | None) -> Export:
     settings = read_settings(checkpoint)
     if base:
         settings["base_model_name_or_path"] = os.path.abspath(base) if os.path.isdir(base) else base

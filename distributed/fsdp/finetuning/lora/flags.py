@@ -7,21 +7,30 @@ from typing import Any
 
 from utils.errors import UserError
 
+from ..models.hub import holds_adapter, is_checkpoint
 from .files import read_settings
 
-DEFAULTS = {"lr": 5e-4}  # In place of the script's. docs/performance.md has the sweep.
+_LEARNING_RATE = 5e-4  # docs/performance.md has the sweep.
 
 
-def flags_of_folder(folder: str, given: dict[str, Any]) -> dict[str, Any]:
-    """What an adapter brings as --model. The run goes on training that adapter."""
-    rank = read_settings(folder)["r"]
+def settle(model: str, given: dict[str, Any], defaults: dict[str, Any]) -> None:
+    """Change the `defaults` to LoRA's. An adapter as `model` is trained on, and gives its rank."""
+    defaults["lr"] = _LEARNING_RATE
+    if is_checkpoint(model) or not holds_adapter(model):
+        return
+    rank = read_settings(model)["r"]
     if given.get("lora_rank", rank) != rank or {"lora_alpha", "lora_targets"} & given.keys():
-        raise UserError(f"{folder} is an adapter, which has its own shape. Drop the --lora flags.")
-    return {"lora_rank": rank}
+        raise UserError(f"{model} is an adapter, which has its own shape. Drop the --lora flags.")
+    given["lora_rank"] = rank
 
 
 def conflicts(args: Namespace) -> Iterator[tuple[str, ...]]:
     """Each one's message, and then the flags that may give way at a resume."""
+    if not args.lora_rank:
+        for name in ("lora_alpha", "lora_targets", "quantize"):
+            if getattr(args, name):
+                yield (f"--{name.replace('_', '-')} needs --lora-rank.",)
+        yield ("--no-merge needs --lora-rank.",)
     if args.from_scratch:
         yield ("LoRA adapts pretrained weights. Drop --from-scratch or --lora-rank.",)
     if not find_spec("peft"):

@@ -55,10 +55,8 @@ def settle_flags_on_all_ranks(command: Command[_Flags]) -> _Flags:
     except UserError as error:
         raise UserError(f"in the run's run.json, {error} Mend it, or give that flag.") from None
     model = (defaults | inherited | given)["model"]
-    if holds_adapter(model) and not is_checkpoint(model):
-        given |= finetuning.lora.flags_of_folder(model, given)
-    if (inherited | given).get("lora_rank"):
-        defaults |= finetuning.lora.DEFAULTS
+    if holds_adapter(model) or (inherited | given).get("lora_rank"):
+        finetuning.lora.settle(model, given, defaults)
 
     asked = without_conflicts(defaults, inherited, given)
     args = Namespace(**asked)
@@ -104,6 +102,11 @@ def _settle_hardware(args: Namespace) -> None:
         args.device = choose_device(args.device)
     elif args.device == "auto":  # A dry run can plan for GPUs that are not here.
         args.device = torch.device("cuda" if count_gpus() or args.gpu_memory else "cpu")
+        if args.device.type == "cpu":
+            say(
+                "This machine has no GPU, so this plan is for CPUs, by default in fp32. "
+                "To plan for GPUs, pass --gpu-memory GIB or --device cuda."
+            )
     else:
         args.device = torch.device(args.device)
     args.precision = choose_precision(args.precision, args.reduce_dtype, args.device)

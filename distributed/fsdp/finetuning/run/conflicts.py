@@ -36,17 +36,12 @@ def _conflicts(args: Namespace, inherited: Collection[str]) -> Iterator[tuple[st
     for name, needed in [
         ("train_split", "train_data"),
         ("val_split", "val_data"),
-        ("lora_alpha", "lora_rank"),
-        ("lora_targets", "lora_rank"),
-        ("quantize", "lora_rank"),
         ("gpu_memory", "dry_run"),
     ]:
         if getattr(args, name) and not getattr(args, needed):
             yield (f"--{name} needs --{needed}.".replace("_", "-"),)
-    if args.lora_rank:
+    if args.lora_rank or args.lora_alpha or args.lora_targets or args.quantize or not args.merge:
         yield from finetuning.lora.conflicts(args)
-    elif not args.merge:
-        yield ("--no-merge needs --lora-rank.",)
     if getattr(args, "rouge_examples", 0) and not find_spec("rouge_score"):
         yield ("ROUGE needs `pip install rouge-score`. Or pass --rouge-examples 0.",)
     if args.tensorboard and not find_spec("tensorboard"):
