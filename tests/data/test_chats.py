@@ -49,7 +49,8 @@ def marked(tmp_path):
 
     def read(rows, tokenizer, limit=999, notes=None, **settings):
         path = jsonl(tmp_path, "rows.jsonl", rows) if isinstance(rows, list) else rows
-        splits = load(path, tokenizer, [path], max_length=limit, validation_only=True, **settings)
+        settings = {"allow_lossy": True, "validation_only": True} | settings
+        splits = load(path, tokenizer, [path], max_length=limit, **settings)
         if notes is not None:
             notes += splits.reports[0].lines()
         return [_marked(example, tokenizer) for example in splits.validation]
@@ -160,7 +161,7 @@ def test_reasoning_that_the_template_would_cut_is_kept(marked):
     source = template(HEAD + "{{ m.content.split('</think>')[-1] }}<end>", prompt="a:<think>")
     found = marked([chat("q", "<think>hm</think>x")], tokenizer_with(source))
     assert found == ["u:q<end>a:<think>«hm</think>x<end>»"]
-    with pytest.raises(UserError, match=r"line 1: .*ends in 'u:q<end>a:<think>'.*reasoning"):
+    with pytest.raises(UserError, match=r"line 1.*ends in 'u:q<end>a:<think>'.*reasoning"):
         marked([chat("q", "x")], tokenizer_with(source))
 
 
@@ -259,7 +260,6 @@ def test_a_trip_through_datasets_or_parquet_changes_nothing(marked, tmp_path, mi
 @pytest.mark.parametrize(
     ("row", "source", "words"),
     [
-        (chat("q", "x"), None, "no chat template. Pass --chat-template"),
         (chat("q", "x"), "{{ messages[0].content + 1 }}", "template fails: can only concatenate"),
         (chat("q", "x"), {"one": PLAIN, "other": PLAIN}, "template fails: .*no default"),
         (chat("q", "x"), template(HEAD + "<end>"), "leaves out an answer"),
@@ -279,6 +279,13 @@ def test_a_trip_through_datasets_or_parquet_changes_nothing(marked, tmp_path, mi
 def test_what_the_rule_cannot_take_is_refused_with_its_row(marked, row, source, words):
     with pytest.raises(UserError, match=f"rows.jsonl, line 1.*{words}"):
         marked([row], tokenizer_with(source))
+
+
+def test_a_tokenizer_without_a_template_is_no_fault_of_a_row(marked):
+    with pytest.raises(
+        UserError, match=r"^the tokenizer has no chat template. Pass --chat-template"
+    ):
+        marked([chat("q", "x")], tokenizer_with(None))
 
 
 def test_what_is_left_out_is_counted_and_named(marked):
@@ -369,7 +376,8 @@ def test_masks_of_ready_tokens_are_obeyed_wherever_they_stand(lab):
     shutil.copy(lab.write([rows[0]] * 300 + rows[1:]), folder / "a.jsonl")
     last = {"input_ids": [12, 13, 14], "assistant_masks": [False, True, False]}
     pa.parquet.write_table(pa.Table.from_pylist([last]), folder / "b.parquet")
-    examples, run = examples_of(lab, "gpt2", folder, "--batch-size 999 --no-run_validation")
+    flags = f"--batch-size 999 --no-run_validation --train-data {folder}/b.parquet"
+    examples, run = examples_of(lab, "gpt2", folder / "a.jsonl", flags)
     assert examples[299:] == [
         ([1, 2, 3], [2, 3, -100]),
         ([4, 5, 6], [-100, 6, -100]),

@@ -65,7 +65,7 @@ def test_typed_formats_and_folders(tmp_path):
     pa.feather.write_feather(pa.Table.from_pylist(ROWS), tmp_path / "b.arrow")
     saved(tmp_path, "c.parquet.gz", gzip.compress((tmp_path / "a.parquet").read_bytes()))
     saved(tmp_path, "README.md", "About")
-    assert read(tmp_path) == PAIRS * 3
+    assert read([tmp_path / "*.arrow", tmp_path / "*.parquet*"]) == PAIRS * 3
     whole = datasets.Dataset.from_list(ROWS)
     datasets.DatasetDict(train=whole, test=whole.take(1)).save_to_disk(tmp_path / "disk")
     assert read(tmp_path / "disk") == read(tmp_path / "disk" / "train") == PAIRS
@@ -102,7 +102,7 @@ def test_a_row_of_data_is_not_taken_for_the_header(tmp_path, body):
 
 
 def test_a_file_that_wraps_its_rows_is_not_skipped(tmp_path):
-    saved(tmp_path, "a.jsonl", JSONL)
+    saved(tmp_path, "a.json", JSONL)
     saved(tmp_path, "b.json", json.dumps({"data": ROWS}))
     with pytest.raises(UserError, match=r"b.json has the columns \['data'\]"):
         read(tmp_path)
@@ -145,14 +145,11 @@ def test_wikihow_is_cleaned_as_published(tmp_path):
         ("a.csv.gz", gzip.compress(table().encode())[:-9], "Is it whole"),
         ("a.jsonl", JSONL + '{"text": "a"\n' + JSONL, "line 4: not valid JSON"),
         ("a.json", json.dumps(ROWS)[:-1], "not valid JSON"),
-        ("a.jsonl", JSONL + '{"text": {"a": 1}}', "line 4: 'text' is not text"),
-        ("a.jsonl", JSONL + '{"text": "\\ud83d", "summary": "a"}', "line 4 .*half"),
         ("a.jsonl", '{"text": ' + "[" * 40 + "]" * 40 + "}", "nested"),
         ("a.jsonl", '{"text": ' + "[" * 10**6, "nested"),
         ("a.jsonl", '{"text": "' + "a" * 2**25, "over the limit"),
         ("a.csv", "text,summary\n" + "a" * 2**25, "over the limit"),
         ("a.json", '{"text": ["a", "b"], "summary": ["c", "d"]}', "one object of lists"),
-        ("a.jsonl", '{"text": [101, 2023], "summary": "a"}', "not text.*input_ids"),
         ("a.tsv", 'text\tsummary\n"Go\ta\nlate\tb\n12"\tc\n', "line 2: a quote joins"),
         ("a.csv", "text,summary,\nHello, world,greeting\n", "line 2: 3 cell"),
         ("a.parquet", "text,summary", "Is it whole"),
@@ -163,6 +160,32 @@ def test_wikihow_is_cleaned_as_published(tmp_path):
 def test_what_is_broken_is_named(tmp_path, name, content, words):
     with pytest.raises(UserError, match=f"{name}.*{words}"):
         read(saved(tmp_path, name, content))
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ('{"text": {"a": 1}}', "'text' is not text"),
+        ('{"text": "\\ud83d", "summary": "a"}', "half of a"),
+        ('{"text": [101, 2023], "summary": "a"}', "not text.*input_ids"),
+    ],
+)
+def test_a_row_at_fault_is_dropped_counted_and_named(tmp_path, row, words):
+    report = Report()
+    assert read(saved(tmp_path, "a.jsonl", JSONL + row), report=report) == PAIRS
+    assert (report.taken, report.spoiled) == (3, 1)
+    assert re.search(f"a.jsonl, line 4.*{words}", "".join(report.serious_losses("train")))
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.json.gz"])
+def test_a_json_array_past_the_limit_is_refused_unread(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(reading, "_MAX_ARRAY", 100)
+    assert read(saved(tmp_path, "a.jsonl", JSONL)) == PAIRS
+    content = json.dumps(ROWS).encode()
+    path = saved(tmp_path, name, gzip.compress(content) if name.endswith("gz") else content)
+    monkeypatch.delattr(reading, "read_json")
+    with pytest.raises(UserError, match=r"JSON array over the limit.*\.jsonl"):
+        read(path)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -196,7 +219,7 @@ def test_compressed_shards_by_pattern(tmp_path, suffix):
     for name, text in [("a.jsonl", JSONL), ("b.csv", table())]:
         with fsspec.open(tmp_path / f"{name}.{suffix}", "wb", compression="infer") as file:
             file.write(text.encode())
-    assert read(tmp_path / f"*.{suffix}") == PAIRS * 2
+    assert read([tmp_path / f"*.{end}.{suffix}" for end in ("jsonl", "csv")]) == PAIRS * 2
     os.truncate(tmp_path / f"a.jsonl.{suffix}", 30)
     with pytest.raises(UserError, match="Is it whole"):
         read(tmp_path / f"a.jsonl.{suffix}")
@@ -263,4 +286,4 @@ def test_a_list_that_would_fill_the_memory_is_refused_unread(tmp_path, monkeypat
     pa.parquet.write_table(pa.table({"input_ids": [[0] * 1001]}), tmp_path / "a.parquet")
     monkeypatch.delattr(pa.parquet.ParquetFile, "iter_batches")
     with pytest.raises(UserError, match="1,001 values, past the limit"):
-        next(reading.read_batches(tmp_path / "a.parquet", keep=bool))
+        next(reading.read_batches(tmp_path / "a.parquet", keep=lambda *_: True))

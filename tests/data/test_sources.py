@@ -27,7 +27,7 @@ def test_a_folder_s_splits_are_not_pooled(tmp_path):
     saved(tmp_path, "test.csv", table(PAIRS[:1]))
     assert read(tmp_path) == PAIRS
     assert read(tmp_path, split="test") == PAIRS[:1]
-    with pytest.raises(UserError, match="no split 'validation'"):
+    with pytest.raises(UserError, match=r"none of the files .* is of the split 'dev'"):
         read(tmp_path, split="dev")
 
 
@@ -50,7 +50,7 @@ def test_a_hub_layout_with_config_and_splits(lab, tmp_path):
 def _names(source, role="train", validation_files=(), **settings):
     paths = {"train": (str(source),)} if role == "train" else {"validation": (str(source),)}
     files = choose_files(data.Sources(**paths, **settings), role, validation_files)
-    return [path.name for path in files.paths]
+    return [path.name for path in files]
 
 
 def test_a_folder_of_books_is_never_a_quiet_subset(tmp_path, capsys):
@@ -58,24 +58,23 @@ def test_a_folder_of_books_is_never_a_quiet_subset(tmp_path, capsys):
     for name in books:
         saved(tmp_path, name, "Once")
     assert _names(tmp_path) == _names(tmp_path / "*") == books
-    assert _names(tmp_path, train_split="train") == books[2:]
-    assert "took 1 of 3 file(s)" in capsys.readouterr().out
+    assert "took 3 of 3 file(s)" in capsys.readouterr().out
+    with pytest.raises(UserError, match="only some of the files"):
+        _names(tmp_path, train_split="train")
 
 
 def test_what_is_not_data_is_listed_and_links_are_followed(tmp_path, capsys):
     saved(tmp_path, "elsewhere/b.jsonl", JSONL)
-    for name in ["Makefile", "CHANGELOG.md", "NOTES.md", "SHA256SUMS", "prepare.py"]:
+    for name in ["Makefile", "CHANGELOG.md", "SHA256SUMS", "prepare.py"]:
         saved(tmp_path, f"data/{name}", "all:")
     saved(tmp_path, "data/a.jsonl", JSONL)
-    saved(tmp_path, "data/state.json", '{"shard": 3}')
     (tmp_path / "data/linked").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "data/loop").symlink_to(tmp_path / "data")
     report = Report()
     assert [text for text, _ in read(tmp_path / "data", (None,), report=report)] == [
         x for x, _ in PAIRS * 2
     ]
-    assert "CHANGELOG.md, Makefile, NOTES.md, SHA256SUMS, prepare.py" in capsys.readouterr().out
-    assert "state.json: skipped" in report.notes[0]
+    assert "CHANGELOG.md, Makefile, SHA256SUMS, prepare.py" in capsys.readouterr().out
 
 
 def test_a_saved_data_set_is_what_datasets_says(tmp_path):
@@ -126,7 +125,7 @@ FILES = st.sampled_from(["a.jsonl", "b.csv", "train.jsonl", "eval.jsonl", ".c.js
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(st.sets(st.tuples(st.lists(FOLDERS, max_size=2).map(tuple), FILES), min_size=1, max_size=7))
-def test_any_tree_gives_the_same_rows_by_folder_pattern_and_list(tree):
+def test_any_tree_gives_the_same_rows_by_folder_and_pattern_and_all_by_name(tree):
     with tempfile.TemporaryDirectory() as root:
         visible = []
         for number, (folders, name) in enumerate(sorted(tree)):
@@ -142,13 +141,14 @@ def test_any_tree_gives_the_same_rows_by_folder_pattern_and_list(tree):
             try:
                 return [text for text, _ in read(source, (None,))]
             except UserError as error:
-                return re.search("no data files|held out", str(error))[0]
+                return re.search("no data files|only some|none of|several kinds", str(error))[0]
 
         wanted = rows(root)
         for source in [f"{root}/*", f"{root}/**", f"{root}/**/*", [root, f"{root}/*"]]:
             assert rows(source) == wanted, source
-        if len(visible) > 1 and any(not path.endswith(".md") for path in visible):
-            assert rows(visible[::-1] + visible) == wanted
+        named = [path for path in visible if not path.endswith(".md")]
+        if named:
+            assert len(rows(named[::-1] + named)) == len(named)
         if isinstance(wanted, list):
             assert set(Counter(wanted).values()) == {1} and "log" not in wanted
 
@@ -159,7 +159,11 @@ def test_any_tree_gives_the_same_rows_by_folder_pattern_and_list(tree):
         (["train_test_split/train.jsonl", "train_test_split/test.jsonl"], [0]),
         (["training.jsonl", "testing.jsonl", "eval.jsonl"], [0]),
         (["train/a.jsonl", "test/b.jsonl"], [0]),
-        (["more.jsonl", "train.jsonl", "test.jsonl"], [0, 1]),
+        (["more.jsonl", "train.jsonl"], [0, 1]),
+        (["train.jsonl", "test-dev.jsonl", "train_eval.jsonl"], [0]),
+        (["train/a.jsonl", "test/train.jsonl"], [0]),
+        (["more.jsonl", "train.jsonl", "test.jsonl"], None),
+        (["intro.md", "training.md", "testing.md", "form-validation.md"], None),
         (["trainset.jsonl", "devset.jsonl", "testset.jsonl"], [0]),
         (["TrainData.jsonl", "TestData.jsonl", "held_out.jsonl"], [0]),
         (["contest.jsonl", "latest.jsonl", "values.jsonl"], [0, 1, 2]),
@@ -172,10 +176,10 @@ def test_held_out_files_are_left_out_or_refused(tmp_path, names, taken):
     if taken:
         assert _names(f"{tmp_path}/*") == [files[at].name for at in taken]
     else:
-        with pytest.raises(UserError, match=r"by name is held out.*--train-split all"):
+        with pytest.raises(UserError, match="--train-split all"):
             _names(f"{tmp_path}/*")
     assert len(_names(tmp_path, train_split="all")) == len(files)
-    assert _names(files[-1]) == [files[-1].name]
+    assert sorted(choose_files(data.Sources(tuple(map(str, files))), "train")) == sorted(files)
 
 
 def test_a_folder_leaves_out_the_validation_files(lab, tmp_path):
@@ -188,7 +192,7 @@ def test_a_folder_leaves_out_the_validation_files(lab, tmp_path):
 
 
 def test_validation_takes_no_training_file_of_its_folder(tmp_path):
-    for name in ("train.jsonl", "dev.jsonl", "metadata.json"):
+    for name in ("train.jsonl", "dev.jsonl", "test.jsonl"):
         saved(tmp_path, name, JSONL)
     assert _names(tmp_path, role="validation") == ["dev.jsonl"]
 

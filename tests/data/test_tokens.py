@@ -149,7 +149,11 @@ def test_ready_tokens_are_checked(lab, ids, words):
 
 
 def test_the_docs_recipe_for_ready_tokens(lab, tmp_path, monkeypatch):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)[1]
+    code = re.search(
+        r"```python\n(.*?)```",
+        (ROOT / "docs/data.md").read_text().partition("## Pre-tok")[2],
+        re.DOTALL,
+    )[1]
     code = code.replace("openai-community/gpt2", str(lab.folder / "gpt2")).replace("1024", "32")
     saved(tmp_path, "shards/a.jsonl", lab.train_data.read_text())
     monkeypatch.chdir(tmp_path)
@@ -158,10 +162,9 @@ def test_the_docs_recipe_for_ready_tokens(lab, tmp_path, monkeypatch):
     assert ready == text
 
 
-def test_text_goes_before_tokens_unless_the_flag_says_otherwise(lab):
+def test_the_flag_chooses_between_text_and_tokens(lab):
     path = lab.write([{"text": "abc", "input_ids": [5, 6]}])
-    examples, run = examples_of(lab, "gpt2", path)
-    assert len(examples[0][0]) == 4 and "--text-column input_ids" in run.output
+    assert len(examples_of(lab, "gpt2", path, "--text-column text")[0][0][0]) == 4
     assert examples_of(lab, "gpt2", path, "--text-column input_ids")[0] == [([5, 6], [6, -100])]
 
 

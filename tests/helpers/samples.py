@@ -46,7 +46,6 @@ def read(source, wanted=(None, None), split=None, report=None, **settings):
     sources = data.Sources(paths, train_split=split, columns=wanted, **settings)
     selection = columns.select(choose_files(sources, "train"), sources, "train")
     report = report or Report()
-    report.notes += selection.notes
     return [item.content[:2] for item in read_items(selection, sources, "train", report)]
 
 

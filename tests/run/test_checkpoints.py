@@ -415,13 +415,24 @@ def _free_space(size, _):
     patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**12, free=size))
 
 
-@pytest.mark.parametrize("flags", ["", "--fsdp-version 1 --sharding none"])
-def test_too_little_disk_is_found_before_the_first_step(lab, flags):
-    need = 19_735 * (12 + 4)  # For each weight, itself and two moments; and its export.
+@pytest.mark.parametrize(
+    ("flags", "saves"),
+    [
+        ("", 2),
+        ("--fsdp-version 1 --sharding none --save-minutes 0", 1),
+        ("--max-steps 3 --save-every 1 --save-minutes 0", 3),
+        ("--max-steps 3 --save-every 1 --keep-last 1", 2),
+    ],
+)
+def test_too_little_disk_is_found_before_the_first_step(lab, flags, saves):
+    need = 19_735 * (saves * 12 + 4)  # For each weight, itself and two moments; and its export.
     run = lab.attempt("gpt2", f"--max-steps 1 {flags}", probe=partial(_free_space, need - 9))
-    run.refused("a checkpoint and the export need 0.3")
+    run.refused(f"{saves} checkpoint(s) at once and the export need {need / 2**20:.1f}")
     assert not (run.out / "metrics.jsonl").exists()
-    lab.train("gpt2", f"--max-steps 1 {flags}", probe=partial(_free_space, need * 1.02))
+    out = lab.train("gpt2", f"--max-steps 1 {flags}", probe=partial(_free_space, need * 1.02)).out
+    if "--keep-last" in flags:  # Its own checkpoint has taken the room of one.
+        probe = partial(_free_space, need * 1.02 - 19_735 * 12)
+        lab.train("gpt2", f"{flags} --resume", out=out, probe=probe)
 
 
 @pytest.mark.parametrize("flags", ["", "--dry-run 2", "--eval-only"])

@@ -227,9 +227,12 @@ def _no_locks(number, _):
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
-def test_a_file_system_without_locks_gets_a_warning(lab, number):
-    run = lab.run("gpt2", "--max-steps 1", probe=partial(_no_locks, number))
-    assert run.output.count("warning: cannot lock") == 1 and saved_steps(run.out) == [1]
+def test_a_file_system_without_locks_is_refused_until_it_is_allowed(lab, number):
+    probe = partial(_no_locks, number)
+    run = lab.attempt("gpt2", "--max-steps 1", probe=probe)
+    run.refused("cannot lock", "--allow-unlocked")
+    lab.run("gpt2", "--max-steps 1 --allow-unlocked", out=run.out, probe=probe)
+    assert saved_steps(run.out) == [1]
 
 
 @pytest.mark.parametrize("name", ["__1_0.distcp", ".metadata", "config.json"])
@@ -358,3 +361,12 @@ def test_a_checkpoint_that_two_validation_sets_have_scored_competes_on_both(lab)
     flags = f"{RUN} --resume --val-data {lab.train_data}"
     run = lab.run("gpt2", flags, out=out, probe=_best_is_the_resumed_step)
     assert saved_steps(out) == [2, 3, 6] and f"best checkpoint is {at(out, 3)}" in run.output
+
+
+def test_a_loss_on_a_validation_file_does_not_outlive_an_edit_of_it(lab):
+    path = lab.write(lab.validation_rows)
+    flags = f"{RUN} --keep-best --val-data {path} --resume"
+    out = lab.run("gpt2", f"{flags} --max-steps 2", probe=partial(_loss_by_step, -3)).out
+    path.write_text(lab.train_data.read_text())
+    run = lab.run("gpt2", f"{flags} --max-steps 3", out=out, probe=partial(_loss_by_step, 0))
+    assert f"best checkpoint is {at(out, 2)}, with validation loss 4.0000" in run.output

@@ -13,20 +13,27 @@ from finetuning.run import checkpoints
 from finetuning.run import folder as folders
 
 import pytest
-import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finetuning.data import choosing
-from harness import attempt_on_ranks, before, before_each_step, losses, no_export, patch, read_log
+from harness import (
+    FIXTURES,
+    attempt_on_ranks,
+    before,
+    before_each_step,
+    losses,
+    no_export,
+    patch,
+    read_log,
+)
 from runs import (
     RUN,
     assert_same_end,
     at,
     copy_until,
     count_reads,
-    exported,
     record_of,
     resume,
     run_from,
@@ -270,12 +277,39 @@ def _at_home(folder, _):
     patch.chdir(folder)
 
 
-def test_a_tilde_is_the_home_and_a_limit_in_the_past_is_said(lab, tmp_path):
+def test_a_tilde_is_the_home(lab, tmp_path):
     lab.train("gpt2", "--output-dir=~/o --max-steps 1", ranks=1, probe=partial(_at_home, tmp_path))
     assert os.listdir(tmp_path) == ["o"]
-    run = lab.run("gpt2", f"--resume {at(unbroken(lab), 6)} --max-steps 4")
-    assert "at step 6, past the limit of 4" in run.output
-    torch.testing.assert_close(exported(run.out), exported(unbroken(lab)))
+
+
+def test_a_limit_below_the_checkpoint_is_refused_and_not_recorded(lab):
+    out = copy_until(lab, unbroken(lab), 4)
+    resume(out, "--max-steps 2").refused("at step 4, past the limit of 2", "export_checkpoint.py")
+    assert record_of(out) == record_of(unbroken(lab)) and not (out / "model").exists()
+    resume(out).ok()
+    assert_same_end(out, unbroken(lab))
+
+
+def test_a_checkpoint_without_flags_resumes_only_with_them(lab):
+    fixture = FIXTURES / "format-1"
+    flags = f"--model {fixture}/model --train-data {fixture}/data.jsonl --max-steps 3"
+    flags += f" --output-dir {lab.new_path()}"
+    resume(fixture / "full", flags).refused("no record of its flags", "--lr")
+    resume(fixture / "full", f"{flags} --lr 0.003", keeps=False).ok()
+
+
+def test_the_text_of_a_sample_stays_out_of_checkpoints(lab):
+    out = lab.run("gpt2", "--max-steps 1 --sample my-secret --no-run_validation", ranks=1).out
+    assert "my-secret" not in (at(out, 1) / "manifest.json").read_text()
+    assert record_of(out)["flags"]["sample"] == "my-secret"
+
+
+def test_new_validation_data_among_the_recorded_training_files_is_refused(lab, tmp_path):
+    for name in ("a.jsonl", "b.jsonl"):
+        inner = jsonl(tmp_path, name, lab.train_rows)
+    flags = f"--train-data {tmp_path} --val-data {lab.validation_data} --max-steps 2 --save-every 1"
+    out = lab.train("t5", flags).out
+    resume(out, f"--val-data {inner}", "t5").refused("as tokenized")
 
 
 def test_a_resume_reads_what_the_run_chose_and_guesses_nothing_again(lab, tmp_path):

@@ -10,9 +10,9 @@ import pyarrow as pa
 from utils.errors import UserError
 
 from ..data.examples import in_tables
-from ..data.reading import Row, require_plain_names
-from ..data.report import CUT, MAKE_ROOM, NO_ROOM, Report
-from ..data.rows import SPLIT_COLUMNS, Form, Item, is_empty
+from ..data.reading import Row
+from ..data.report import CUT, MAKE_ROOM, NO_ROOM, Report, unreadable
+from ..data.rows import Form, Item, is_empty
 from ..data.sources import DataFile, Sources
 from ..data.tokens import IGNORE, Example, encode
 from . import messages, templates
@@ -21,7 +21,15 @@ from .templates import Tokenized
 from .workers import on_all_cores
 
 # An answer that is learned without these is learned without what it depends on.
-_CONTEXT_COLUMNS = {"context", "passage", "background", "system_prompt", *messages.FURTHER_COLUMNS}
+_CONTEXT_COLUMNS = {"context", "passage", "background", "system_prompt", "functions"}
+_CONTEXT_COLUMNS |= set(messages.FURTHER_COLUMNS)
+_MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
+_LOOKED_AT = _CONTEXT_COLUMNS | _MEDIA | {"label"}
+_KEYS_NOT_READ = {
+    "function_call": "Write it as tool_calls.",
+    **dict.fromkeys(sorted(_MEDIA), "Remove those rows."),
+    **dict.fromkeys(["train", "training", "loss", "loss_mask"], 'Write "weight": 0 or 1 instead.'),
+}
 _MAX_MESSAGES = 2000  # Each answer is rendered with all before it, so time grows with the square.
 
 ReadChat = Callable[[Row, list[str]], Chat]
@@ -29,7 +37,7 @@ TokenizeChat = Callable[[Any, Chat, int, date | None], Tokenized]
 
 
 def make_form(read_chat: ReadChat, tokenize_row: TokenizeChat) -> Form:
-    return Form(partial(_read, read_chat), _CONTEXT_COLUMNS, partial(_tokenize, tokenize_row))
+    return Form(partial(_read, read_chat), _LOOKED_AT, partial(_tokenize, tokenize_row))
 
 
 def read_short_chat(row: Row, columns: list[str]) -> Chat:
@@ -40,22 +48,39 @@ def read_short_chat(row: Row, columns: list[str]) -> Chat:
 
 
 def _read(
-    read_chat: ReadChat, place: str, row: Row, file: DataFile, _: Sources, report: Report
+    read_chat: ReadChat, place: str, row: Row, file: DataFile, sources: Sources, report: Report
 ) -> Iterator[Item]:
-    require_plain_names(row, messages.FURTHER_COLUMNS, place)
-    try:
-        chat = read_chat(row, file.columns)
-    except UserError as error:
-        raise UserError(f"{place}: {error}") from None
-    is_well_known = file.columns in messages.COLUMNS
-    unused = row.keys() - {*messages.columns_read(file.columns, chat), *SPLIT_COLUMNS}
-    for name in sorted(unused):
-        if name in _CONTEXT_COLUMNS and is_well_known and _is_news(row[name], chat):
-            fix = "Put it into the question, as with --text-column A+B+C."
-            report.spoil({f"have a column {name!r} that is not used": fix}, place)
-            break
-        report.note(f"the column {name[:100]!r} is not used.")
-    yield Item(report.rows, place, ascii([message["content"] for message in chat.prompt]), chat)
+    chat = read_chat(row, file.columns)
+    unused = row.keys() - set(messages.columns_read(file.columns, chat))
+    for name in sorted(unused & _LOOKED_AT):
+        report.name_unused(name)
+    if losses := dict(_passed_over(row, unused, chat, columns_are_named=any(sources.columns))):
+        report.spoil(losses, place)
+    texts = [message["content"] for message in chat.messages]
+    first, *later = chat.answers or [len(texts)]
+    later_input = ascii(texts[first : max(later, default=first)])
+    yield Item(report.rows, place, ascii(texts[:first]), chat, later_input)
+
+
+def _passed_over(
+    row: Row, unused: set[str], chat: Chat, *, columns_are_named: bool
+) -> Iterator[tuple[str, str]]:
+    """What would change what is learned, and is not read. Each comes with its advice."""
+    for name in sorted(unused & _MEDIA):
+        if not is_empty(row[name]):
+            yield f"have a column {name!r}, and only text is learned", "Remove those rows."
+    for name in sorted(unused & _CONTEXT_COLUMNS):
+        if not columns_are_named and _is_news(row[name], chat):
+            fix = (
+                "Put it into the question, as with --text-column A+B+C. If it is no part of that, "
+                "name the columns that are, as with --text-column messages."
+            )
+            yield f"have a column {name!r} that is not used", fix
+    if "label" in unused and row["label"] is False:
+        yield "have an answer whose 'label' is false", "Remove those rows."
+    for key, fix in _KEYS_NOT_READ.items():
+        if any(not is_empty(message.get(key)) for message in chat.messages):
+            yield f"have a message with the key {key!r}, which is not read", fix
 
 
 def _is_news(cell: Any, chat: Chat) -> bool:
@@ -102,10 +127,12 @@ def _outcome_of(
 ) -> _Outcome:
     chat = item.content
     limit = sources.limit
+    if chat.uses_template:  # Having none is no fault of the row's.
+        templates.template_of(tokenizer, sources.template_date)
     try:
         found = tokenize_row(tokenizer, chat, limit, sources.template_date)
-    except UserError as error:
-        raise UserError(f"{item.place}: {error}") from None
+    except UserError as fault:
+        return _Outcome([], losses=unreadable(fault), notes={}, cut_targets=0)
     # Nothing comes before the first token to predict it from.
     examples = [one.cut(limit) for one in found.examples if _count_targets(one.labels[1:limit])]
     cut_targets = sum(_count_targets(one.labels[limit:]) for one in found.examples)

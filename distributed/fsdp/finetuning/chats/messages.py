@@ -40,10 +40,6 @@ class Chat(NamedTuple):
     settings: dict[str, Any]  # For the template, such as `tools`.
     uses_template: bool = True  # If not, a prompt and its completion are joined as they are.
 
-    @property
-    def prompt(self) -> list[Message]:
-        return self.messages[: self.answers[0]] if self.answers else self.messages
-
 
 def columns_read(form: list[str], chat: Chat) -> list[str]:
     if not chat.uses_template:
@@ -163,6 +159,8 @@ def _message(fields: dict[str, Any]) -> Message:
     content = fields.pop("content" if "content" in fields else "value", None)
     calls = _listed(fields.pop("tool_calls", None))
     if not isinstance(role, str) or (content is None and not calls):
+        if "function_call" in fields:
+            raise UserError("a message has the key 'function_call'. Write it as tool_calls.")
         raise UserError('write each message as {"role": ..., "content": ...}.')
     role = role.strip().lower()
     if role == "function_call":  # ShareGPT's way to write a call.

@@ -1,6 +1,7 @@
 """Chat templates are rendered in Python, so only several processes can use several cores."""
 
 import os
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import islice
@@ -30,6 +31,8 @@ def on_all_cores(work: Callable[[Item], Any], items: Iterator[Item]) -> Iterator
 def _take_up(work: Callable[[Item], Any]) -> None:
     """Once a worker, since `work` holds the tokenizer."""
     global _work
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # By which the pool ends it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is its parent's to answer.
     _work = work
 
 

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -62,6 +64,28 @@ def stored_tables(key: str, tables: Iterable[pa.Table], report: Report) -> tuple
         raise error.__cause__ or error from None
     files = [file["filename"] for file in stored.cache_files]
     return files, Report(**json.loads(stored.description))
+
+
+@contextmanager
+def cleaning_up_at_sigterm() -> Iterator[None]:
+    """SIGTERM still ends the process, but only once half-written files and workers are gone."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received = []
+
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        signal.signal(number, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    usual = signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+        if received:
+            signal.raise_signal(signal.SIGTERM)
 
 
 class _Builder(datasets.ArrowBasedBuilder):

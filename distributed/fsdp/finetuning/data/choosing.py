@@ -9,37 +9,43 @@ from utils.errors import UserError
 
 from ..ranks import say
 from . import cache, columns
-from .files import Files, choose_files, files_by_datasets, names_its_own_splits
-from .held_out import with_rows_held_out
+from .files import choose_files, files_by_datasets, names_its_own_splits
+from .held_out import rows_to_hold_out
 from .sources import Choice, Selection, Sources
 
 
-def choose(sources: Sources) -> Choice:
+def choose(sources: Sources) -> tuple[Choice, list[str]]:
+    """Also returns the roles that were chosen anew, and whose data has thus passed no check yet."""
     recorded = sources.recall(sources) if sources.recall else {}
     choice: Choice = {}
+    new_roles: list[str] = []
     for role in sources.roles:
+        validation = [Path(file.path) for other in choice.values() for file in other.files]
         kept = _as_recorded(recorded[role], sources, role) if role in recorded else None
-        choice[role] = kept or _anew(sources, role, choice)
+        if kept and new_roles and any(Path(file.path) in validation for file in kept.files):
+            kept = None  # New validation data lies within it, and must not be trained on.
+        if kept is None:
+            new_roles.append(role)
+        choice[role] = kept or _anew(sources, role, validation)
         if not choice[role].files:
             what = "docstrings" if choice[role].kind == "pairs" else "language reference"
             say(f"There is no --train-data, so the data is Python's own {what}.")
-    return choice
+    return choice, new_roles
 
 
-def _anew(sources: Sources, role: str, so_far: Choice) -> Selection:
-    files = Files([], split_of_rows=None)
-    if sources.of(role)[0]:
-        taken = [Path(file.path) for other in so_far.values() for file in other.files]
-        files = choose_files(sources, role, taken)
+def _anew(sources: Sources, role: str, validation_files: list[Path]) -> Selection:
+    paths = choose_files(sources, role, validation_files) if sources.of(role)[0] else []
     holds_out = not sources.validation
     settings = sources._replace(template_date=None)
-    key = cache.key_of(files.paths, settings, role, sources.asked(role), files, holds_out)
-    return cache.stored_selection(key, partial(_select, files, sources, role, holds_out))
+    key = cache.key_of(paths, settings, role, sources.asked(role), holds_out)
+    return cache.stored_selection(key, partial(_select, paths, sources, role, holds_out))
 
 
-def _select(files: Files, sources: Sources, role: str, holds_out: bool) -> Selection:
-    selection = columns.select(files, sources, role)
-    return with_rows_held_out(selection, sources) if holds_out else selection
+def _select(paths: list[Path], sources: Sources, role: str, holds_out: bool) -> Selection:
+    selection = columns.select(paths, sources, role)
+    if holds_out:
+        return selection._replace(held_out=rows_to_hold_out(selection, sources))
+    return selection
 
 
 def _as_recorded(recorded: Selection, sources: Sources, role: str) -> Selection | None:

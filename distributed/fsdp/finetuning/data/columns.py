@@ -1,6 +1,6 @@
 """Choose each file's kind and columns, and the rows that a column marks for another split."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -9,12 +9,13 @@ import finetuning
 from utils.errors import UserError
 
 from . import reading, ready
-from .files import Files, split_named
+from .files import names_its_own_splits
+from .marks import is_of, of_split, split_named
 from .reading import Row, normal
-from .rows import SPLIT_COLUMNS, mark_of, read_file
+from .rows import SPLIT_COLUMNS, is_empty, mark_of, read_file
 from .sources import SPLIT_FLAG, DataFile, Selection, Sources
 
-# Well-known names of a text and its summary. The first pair that a file has is used.
+# Well-known names of a text and its summary.
 _PAIRS = [
     ("text", "summary"),
     ("article", "highlights"),
@@ -40,42 +41,36 @@ class Sample(NamedTuple):
     fits: list[Fit]  # The best comes first.
 
 
-def select(files: Files, sources: Sources, role: str) -> Selection:
+def select(paths: list[Path], sources: Sources, role: str) -> Selection:
     """All but the rows to hold out."""
-    kind = _kind_of_corpus(sources) if not files.paths else None
+    kind = None if paths else kind_of_corpus(sources)
     chosen: list[DataFile] = []
-    notes: list[str] = []
-    for path in files.paths:
+    for path in paths:
+        reading.require_readable_size(path, sources.encoding)
         sample = sample_of(path, sources)
-        if not sample.fits:
-            if sample.rows and len(files.paths) > 1 and _is_only_about_the_data(sample):
-                notes.append(f"{path}: skipped, as one JSON object without text.")
-            elif sample.rows:
-                names = str(sample.names)[:300]
-                raise UserError(f"{path} has the columns {names}. {_how_to_choose(sources)}")
-            continue
-        fit = sample.fits[0]
-        if kind not in (None, fit.kind):
-            raise UserError(f"{path} holds {fit.kind}, and those before it {kind}. Pass one kind.")
-        kind = fit.kind
+        if not sample.rows and not sample.fits:
+            continue  # It is empty.
+        _require_one_fit(sample, sources)
         _require_rows(sample, sources)
-        notes += _notes_on_other_kinds(sample)
-        chosen.append(data_file(sample, fit))
+        found = sample.fits[0].kind
+        if kind not in (None, found):
+            raise UserError(f"{path} holds {found}, and those before it {kind}. Pass one kind.")
+        kind = found
+        chosen.append(data_file(sample))
     if kind is None:
         raise UserError(f"{sources.name_of(role)} is empty of examples. Check the files.")
     return Selection(
         asked=sources.asked(role),
         kind=kind,
         files=chosen,
-        left_out=_marks_to_leave_out(chosen, sources, role, files.split_of_rows),
+        left_out=_marks_to_leave_out(chosen, sources, role),
         held_out=[],
         # Text is packed, so sorting it changes nothing. Sorted answers would be weighed unequally.
         by_length=kind == "text" or not sources.causal,
-        notes=list(dict.fromkeys(notes)),
     )
 
 
-def _kind_of_corpus(sources: Sources) -> str:
+def kind_of_corpus(sources: Sources) -> str:
     if sources.own_columns:
         raise UserError(f"pass --train-data with the columns {sources.own_columns}.")
     return "pairs" if len(sources.columns) == 2 else "text"
@@ -117,7 +112,10 @@ def sample_of(path: Path, sources: Sources) -> Sample:
 
     useful = {name for fit in possible for name in fit.columns} - {"input_ids"}
     placed = reading.read_rows(
-        path, sources.encoding, keep=useful.__contains__, is_header=lambda x: bool(fits_of(x))
+        path,
+        sources.encoding,
+        keep=lambda name, _: name in useful,
+        is_header=lambda x: bool(fits_of(x)),
     )
     rest = (row for _, row in placed)
     rows = list(islice(rest, 2))
@@ -129,20 +127,27 @@ def sample_of(path: Path, sources: Sources) -> Sample:
     return Sample(path, rows, names, fits_of(names))
 
 
-def data_file(sample: Sample, fit: Fit) -> DataFile:
-    columns = fit.columns
-    if fit.kind == "ids":
+def data_file(sample: Sample) -> DataFile:
+    kind, columns = sample.fits[0]
+    if kind == "ids":
         columns = ready.COLUMNS  # Any row may have any of them.
     is_wikihow = columns == ["text", "headline"] and "title" in sample.names
     return DataFile(str(sample.path), columns, is_wikihow=is_wikihow)
 
 
-def _notes_on_other_kinds(sample: Sample) -> Iterator[str]:
-    used = sample.fits[0]
-    for other in sample.fits:
-        if other.kind != used.kind:
-            fix = f"To use that, pass --text-column {'+'.join(other.columns)}"
-            yield f"using {'+'.join(used.columns)!r}, beside {other.columns}. {fix}."
+def _require_one_fit(sample: Sample, sources: Sources) -> None:
+    if not sample.fits:
+        names = str(sample.names)[:300]
+        raise UserError(f"{sample.path} has the columns {names}. {_how_to_choose(sources)}")
+    if len(sample.fits) > 1:
+        choices = " or ".join(map(_flags_for, sample.fits))
+        raise UserError(f"{sample.path} can be read in several ways. Choose one: {choices}.")
+
+
+def _flags_for(fit: Fit) -> str:
+    if fit.kind == "pairs":
+        return f"--text-column {fit.columns[0]} --summary-column {fit.columns[1]}"
+    return f"--text-column {'+'.join(fit.columns)}"
 
 
 def _require_rows(sample: Sample, sources: Sources) -> None:
@@ -153,14 +158,6 @@ def _require_rows(sample: Sample, sources: Sources) -> None:
         if all(isinstance(cell, list) and len(cell) > 1 for cell in cells):
             fix = "Write an object a row, as .jsonl"
             raise UserError(f"{sample.path} is one object of lists. {fix}.")
-
-
-def _is_only_about_the_data(sample: Sample) -> bool:
-    """One object, such as metadata.json, and none that wraps the rows in a list."""
-    if len(sample.rows) > 1 or reading.kind(sample.path) != "json":
-        return False
-    lists = [cell for cell in sample.rows[0].values() if isinstance(cell, list)]
-    return not any(isinstance(item, dict) for cell in lists for item in cell)
 
 
 def _how_to_choose(sources: Sources) -> str:
@@ -178,35 +175,32 @@ def _how_to_choose(sources: Sources) -> str:
 
 
 def marks_in(file: DataFile, sources: Sources) -> set[str]:
-    """Those of all its rows. Any row of JSON may have a key that the first ones lack."""
-    if not file.columns:
-        return {""}
+    """Those of all its rows, or none if it has no split column. Any row of JSON may bring one."""
     path = Path(file.path)
-    rows = (row for _, row in read_file(file, sources, keep=()))
-    if reading.kind(path) != "json":
-        first = next(rows, {})
-        if first.keys().isdisjoint(SPLIT_COLUMNS):
-            return {""}
-        return {mark_of(first), *map(mark_of, rows)}
-    return set(map(mark_of, rows))
+    is_json = reading.kind(path) == "json"
+    if not file.columns:
+        return set()
+    if is_json and not reading.may_have_key(path, sources.encoding, SPLIT_COLUMNS):
+        return set()
+    found = set()
+    for _, row in read_file(file, sources, keep=lambda name, _: name == file.columns[0]):
+        if not is_json and row.keys().isdisjoint(SPLIT_COLUMNS):
+            break
+        if mark_of(row) or not is_empty(row.get(file.columns[0])):  # A blank row needs no mark.
+            found.add(mark_of(row))
+    return found if any(found) else set()
 
 
-def _marks_to_leave_out(
-    files: list[DataFile], sources: Sources, role: str, split: str | None
-) -> list[str]:
+def _marks_to_leave_out(files: list[DataFile], sources: Sources, role: str) -> list[str]:
+    paths, split = sources.of(role)
     if split == "all":
         return []
-    left_out = set()
-    for file in files:
-        for mark in marks_in(file, sources):
-            splits = [split_named(part) or part for part in mark.split(", ")]
-            if split and mark:
-                is_wanted = (split_named(split) or split) in splits
-            elif split and split_named(split) != role:
-                fix = f"Drop {SPLIT_FLAG[role]}, and give each split its own file"
-                raise UserError(f"{file.path} has no splits. {fix}.")
-            else:
-                is_wanted = role != "train" or not {"validation", "test"} & set(splits)
-            if not is_wanted:
-                left_out.add(mark)
-    return sorted(left_out)
+    marks = set().union(*(marks_in(file, sources) for file in files))
+    if split and not any(is_of(mark, split) for mark in marks):
+        is_by_name = all(is_of(file.path, split) for file in files)
+        if not (is_by_name or any(map(names_its_own_splits, paths)) or split_named(split) == role):
+            fix = f"Drop {SPLIT_FLAG[role]}, or give each split its own file"
+            raise UserError(f"{', '.join(paths)} has no splits, or no {split!r}. {fix}.")
+        split = split_named(split)  # A name of one's own has been used up.
+    what = f"the values of the split column in {', '.join(paths)}"
+    return sorted(marks - set(of_split(marks, split, role, what=what)))

@@ -2,25 +2,22 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from glob import glob
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import datasets
 
 from utils.errors import UserError
 
 from ..ranks import as_line, say
-from .reading import kind
+from .marks import listed, of_split, splits_in
+from .reading import kind, without_compression
 from .sources import SPLIT_FLAG, Sources
 
-_SPLIT_WORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|val|dev|eval|evaluation",
-    "test": "test|testing|heldout|holdout",
-}
 _ABOUT = r"(readme|licen[cs]e|changelog|notice|makefile|\w+sums|_success|dataset_infos?)(\.\w+)?"
 _HIDDEN = ".", "__MACOSX", "__pycache__"
 _SIGNS_OF_A_RUN = "run.json", ".lock", "metrics.jsonl", "checkpoints"
@@ -34,55 +31,161 @@ def is_pattern(source: str) -> bool:
     return bool(re.search(r"[*?[]", source)) and not os.path.exists(os.path.expanduser(source))
 
 
-def split_named(word: str) -> str | None:
-    """The usual name of the split that a word such as dev, TestData or held_out stands for."""
-    letters = re.sub("[^a-z]", "", word.lower())
-    for split, words in _SPLIT_WORDS.items():
-        if re.fullmatch(f"({words})(set|data|split)?", letters):
-            return split
-    return None
-
-
-class Files(NamedTuple):
-    paths: list[Path]
-    split_of_rows: str | None  # The split to pick by a column, since no file is named for it.
-
-
-def choose_files(sources: Sources, role: str, validation_files: Iterable[Path] = ()) -> Files:
-    """Each file once. A folder or a pattern leaves out the `validation_files`."""
+def choose_files(sources: Sources, role: str, validation_files: Iterable[Path] = ()) -> list[Path]:
+    """A file that is named is read. A folder or a pattern leaves out the other role's files."""
     paths, split = sources.of(role)
     if any("://" in path for path in paths):
         raise UserError("data must be a local path or a hub id, not a URL. Download it first.")
-    local = [path for path in paths if not names_its_own_splits(path)]
-    chosen = []
-    for path in paths:
-        if path not in local:
-            chosen += files_by_datasets(path, sources.config, split, role)
-    name = ", ".join(paths)
-    every = list_files(local)
-    split_of_rows = split if split == "all" else None
-    if local:
-        files = data_among(every, local)
-        same_for_both = sources.train == sources.validation
-        if not same_for_both:
-            files = _without(files, validation_files, named=local)
-        marks = _marks(files)
-        if split == "all" or not any(marks.values()):
-            split_of_rows = split
-        elif not (len(files) == 1 and os.path.isfile(name) and split in (None, role)):
-            files = _of_split(marks, name, split, role)
-        chosen += files
-    seen = max(len(chosen), len(every))
-    say(as_line(f"{name}: took {len(chosen):,} of {seen:,} file(s) for {role}."))
-    if left_out := set(every) - set(chosen):
-        say(as_line(f"  left out {_listed(left_out)}."))
-    return Files(chosen, split_of_rows)
+    by_datasets = []
+    local = []
+    seen = []
+    for source in paths:
+        if names_its_own_splits(source):
+            by_datasets += files_by_datasets(source, sources.config, split, role)
+            continue
+        every = list_files([source])
+        seen += every
+        if _is_file(source):
+            local += _of_known_type(every)
+            continue
+        if role == "train":
+            unwanted = _not_for_training(sources, every, validation_files)
+        else:
+            unwanted = _not_for_validation(sources, every)
+        local += _of_folder(source, every, split, role, unwanted)
+
+    chosen = [*dict.fromkeys(by_datasets), *_each_once(local)]
+    left_out = _real(seen) - _real(chosen)
+    counts = f"{len(chosen):,} of {len(chosen) + len(left_out):,}"
+    say(as_line(f"{', '.join(paths)}: took {counts} file(s) for {role}."))
+    if left_out:
+        say(as_line(f"  left out {listed(Path(file).name for file in left_out)}."))
+    if len(chosen) < len(by_datasets) + len(local):
+        say(
+            "  a file that is named more than once is read once. To weigh it more, see "
+            '"Mixing data sets" in docs/data.md.'
+        )
+    return chosen
+
+
+def _is_file(source: str) -> bool:
+    return os.path.isfile(os.path.expanduser(source))
+
+
+def _real(files: Iterable[Path | str]) -> set[str]:
+    return {os.path.realpath(os.path.expanduser(file)) for file in files}
+
+
+def _real_data(files: list[Path]) -> set[str]:
+    return _real(file for file in files if is_data(file))
+
+
+def _of_known_type(files: list[Path]) -> list[Path]:
+    if not kind(files[0]):
+        known = "JSONL, JSON, CSV, TSV, Parquet, Arrow or .txt"
+        raise UserError(f"{files[0]} is of no known type. Use {known}.")
+    return files
+
+
+def _not_for_training(sources: Sources, every: list[Path], validation: Iterable[Path]) -> set[str]:
+    """Validation's files, unless both flags name the same data, and it has taken all of that."""
+    taken = _real(validation)
+    is_same = sources.train == sources.validation and taken >= _real_data(every)
+    return set() if is_same else taken
+
+
+def _not_for_validation(sources: Sources, every: list[Path]) -> set[str]:
+    """The files that --train-data names, and those of a folder of its that lies within."""
+    claimed: set[str] = set()
+    for source in sources.train:
+        is_here = os.path.exists(os.path.expanduser(source)) or is_pattern(source)
+        if is_here and not names_its_own_splits(source):
+            files = _real_data(list_files([source]))
+            if _is_file(source) or files < _real_data(every):
+                claimed |= files
+    return claimed
+
+
+def is_data(file: Path) -> bool:
+    return bool(kind(file)) and not _is_about_the_data(file)
+
+
+def _is_about_the_data(file: Path) -> bool:
+    return bool(re.fullmatch(_ABOUT, file.name.lower()))
+
+
+def _of_folder(
+    source: str, every: list[Path], split: str | None, role: str, unwanted: set[str]
+) -> list[Path]:
+    """All data files of a folder or a pattern or, if each is marked with a split, that split."""
+    files = list(filter(is_data, every))
+    if not files:
+        raise UserError(f"{source} holds no data files. Check the path.")
+    files = [file for file in files if os.path.realpath(file) not in unwanted]
+    if not files:
+        other = "--val-data" if role == "train" else "--train-data"
+        raise UserError(f"{other} takes every file of {source}. Name fewer.")
+
+    by_name = _names_within(source, files)
+    if not all(map(splits_in, by_name)):
+        _require_one_kind(source, files, every)
+    files = [
+        by_name[name] for name in of_split(by_name, split, role, what=f"the files in {source}")
+    ]
+    _require_one_kind(source, files, every)
+    return files
+
+
+def _names_within(source: str, files: list[Path]) -> dict[str, Path]:
+    """Below the folder that was named. One that all share, as train_test_split/, counts last."""
+    named = _folder_of(source)
+    shared = Path(os.path.commonpath([file.parent for file in files]))
+    by_name = {str(file.relative_to(shared)): file for file in files}
+    if any(map(splits_in, by_name)) or not shared.is_relative_to(named):
+        return by_name
+    return {str(file.relative_to(named)): file for file in files}
+
+
+def _folder_of(source: str) -> Path:
+    """The folder itself, or the fixed beginning of a pattern."""
+    path = Path(source).expanduser().absolute()
+    return next(folder for folder in [path, *path.parents] if folder.is_dir())
+
+
+def _require_one_kind(source: str, files: list[Path], every: list[Path]) -> None:
+    """A stray file is no data. Plain text is stray too, among more files of an unknown type."""
+    kinds = Counter(map(_ending, files))
+    unknown = [file for file in every if not kind(file) and not _is_about_the_data(file)]
+    if len({(kind(file), without_compression(file).suffix.lower()) for file in files}) > 1:
+        within = _folder_of(source) / "**"
+        choices = [f"'{within}/*{end}' for {count} file(s)" for end, count in kinds.most_common()]
+        raise UserError(
+            f"{source} holds several kinds of file. Give the flag once for each kind that is data: "
+            f"{', '.join(choices)}."
+        )
+    if kind(files[0]) == "text" and len(unknown) > len(files):
+        raise UserError(
+            f"{source} holds mostly files of no known type, such as {unknown[0].name}. Rename "
+            f"those that are text to .txt, or pass '{_folder_of(source)}/**/*{_ending(files[0])}'."
+        )
+
+
+def _ending(file: Path) -> str:
+    """With that of any compression. A file without one, such as Spark's, is known by its name."""
+    inner = without_compression(file)
+    if inner.suffix:
+        return file.name[len(inner.stem) :]
+    return "part-*" if kind(file) == "json" else file.name
 
 
 def list_files(sources: Iterable[str]) -> list[Path]:
+    return _each_once(file for source in sources for file in _files_of(source))
+
+
+def _each_once(files: Iterable[Path]) -> list[Path]:
     """In the order of their names, and under the first of them if links give a file several."""
     by_target: dict[str, Path] = {}
-    for file in sorted(file for source in sources for file in _files_of(source)):
+    for file in sorted(files):
         by_target.setdefault(os.path.realpath(file), file)
     return list(by_target.values())
 
@@ -95,7 +198,7 @@ def _files_of(source: str) -> Iterator[Path]:
     if not is_pattern(source):
         raise UserError(f"{source} does not exist. Check the path; this run is in {Path.cwd()}.")
     # Its fixed beginning is like a folder that is named, whatever its own name is.
-    base = next(parent for parent in path.parents if parent.is_dir())
+    base = _folder_of(source)
     for found in glob(str(path.relative_to(base)), root_dir=base, recursive=True):
         on_the_way = [Path(found), *Path(found).parents[:-1]]
         if not any(_is_never_data(base / part) for part in on_the_way):
@@ -126,85 +229,13 @@ def _is_a_run(folder: Path) -> bool:
     return sum(os.path.exists(folder / name) for name in _SIGNS_OF_A_RUN) >= 2
 
 
-def data_among(every: list[Path], sources: list[str]) -> list[Path]:
-    name = ", ".join(sources)
-    if os.path.isfile(name):
-        if not kind(every[0]):
-            raise UserError(
-                f"{name} is of no known type. Use JSONL, JSON, CSV, TSV, Parquet, Arrow or .txt."
-            )
-        return every
-    files = [file for file in every if kind(file) and not re.fullmatch(_ABOUT, file.name.lower())]
-    # Beside records, Markdown is about them; beside any data, so is a text without an extension.
-    about = []
-    if any(kind(file) != "text" for file in files):
-        about = [".md", ""]
-    elif any(file.suffix for file in files):
-        about = [""]
-    files = [file for file in files if kind(file) != "text" or file.suffix.lower() not in about]
-    if not files:
-        raise UserError(f"{name} holds no data files. Check the path.")
-    return files
-
-
-def _without(files: list[Path], validation_files: Iterable[Path], named: list[str]) -> list[Path]:
-    """A file that both flags name by itself is meant for both."""
-    unwanted = set(map(os.path.realpath, validation_files)) - set(map(os.path.realpath, named))
-    kept = [file for file in files if os.path.realpath(file) not in unwanted]
-    if not kept:
-        raise UserError(f"--val-data takes every file of {', '.join(named)}. Name fewer.")
-    return kept
-
-
-def _marks(files: list[Path]) -> dict[Path, str | None]:
-    """Each file's split, by the innermost part of its path that names just one."""
-    base = Path(os.path.commonpath([file.parent for file in files]))
-    marks: dict[Path, str | None] = {}
-    for file in files:
-        marks[file] = split_named(base.name)
-        for part in file.relative_to(base).parts:
-            named = set(map(split_named, _words(part))) - {None}
-            if len(named) == 1:
-                marks[file] = named.pop()
-    return marks
-
-
-def _words(name: str) -> list[str]:
-    name = re.sub(r"h([eo])ld[-_ ]?out", r"h\1ldout", name, flags=re.IGNORECASE)
-    return re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-
-
-def _of_split(marks: dict[Path, str | None], name: str, split: str | None, role: str) -> list[Path]:
-    found = set(marks.values())
-    if split:
-        wanted = split_named(split) or split
-    elif role == "train" and "train" in found:
-        return [file for file in marks if marks[file] in ("train", None)]
-    elif role == "train":
-        held_out = _listed(file for file in marks if marks[file])
-        raise UserError(
-            f"{name} holds {held_out}, which by name is held out. Name only the files to train "
-            "on, or pass it as --val-data too. To train on all, pass --train-split all."
-        )
-    elif len(found - {None}) == 1:
-        return list(marks)
-    else:
-        wanted = role
-    _require_split(name, found - {None}, wanted, role)
-    return [file for file in marks if marks[file] == wanted]
-
-
-def _require_split(source: str, found: Iterable[Any], split: str, role: str) -> None:
-    names = sorted(map(str, found))
+def _splits(source: str, offered: Iterable[Any], split: str, role: str) -> list[str]:
+    names = sorted(map(str, offered))
+    if split == "all" and split not in names:
+        return names
     if split not in names:
         raise UserError(f"{source} has no split {split!r}, only {names}. Pass {SPLIT_FLAG[role]}.")
-
-
-def _listed(files: Iterable[Path]) -> str:
-    names = sorted(file.name for file in files)
-    if len(names) > 20:
-        return f"{', '.join(names[:20])} and {len(names) - 20} more"
-    return ", ".join(names)
+    return [split]
 
 
 def names_its_own_splits(source: str) -> bool:
@@ -225,19 +256,18 @@ def files_by_datasets(source: str, config: str | None, split: str | None, role: 
     split = split or role
     if (path / "dataset_dict.json").exists():
         saved = _from_disk(path)
-        _require_split(source, saved, split, role)
-        return _cached(saved[split])
+        return [file for one in _splits(source, saved, split, role) for file in _cached(saved[one])]
     try:
         builder = None
         with suppress(ValueError):  # Only its CSV reader has this, to keep N/A as text.
             builder = datasets.load_dataset_builder(source, config, na_filter=False)
         builder = builder or datasets.load_dataset_builder(source, config)
         offered = builder.config.data_files or builder.info.splits or [role]
-        _require_split(source, offered, split, role)
+        wanted = _splits(source, offered, split, role)
         if path.is_dir() and builder.name in ("csv", "json", "text"):  # So that 007 stays text.
-            return list(map(Path, builder.config.data_files[split]))
+            return [Path(file) for one in wanted for file in builder.config.data_files[one]]
         builder.download_and_prepare()
-        return _cached(builder.as_dataset(split))
+        return [file for one in wanted for file in _cached(builder.as_dataset(one))]
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise UserError(
             f"{source} is no local file, and does not load as a hub data set: "

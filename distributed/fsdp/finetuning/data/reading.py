@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 from utils.errors import UserError
 
 MAX_RECORD = 2**24  # Characters.
+_MAX_ARRAY = 500 * 10**6  # Bytes. Python's objects take several times as much.
 _MAX_NESTING = 32
 _MAX_HEADER_LINE = 20
 _PACKED = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
@@ -30,9 +31,11 @@ _KINDS = {
 }
 TOO_LARGE = f"a record is over the limit of {MAX_RECORD:,} characters. Split it"
 _TOO_DEEP = f"a record is nested over the limit of {_MAX_NESTING} levels. Flatten it"
+FAILED_DOWNLOAD = "an HTML page or a link, not the data"
 AMBIGUOUS = object()  # The cell of a name that several columns have.
 
 Row = dict[str, Any]  # Its names are `normal`.
+Keep = Callable[[str, pa.DataType], bool]  # Whether to read a column of this name and type.
 Rows = Iterator[tuple[str, Row]]  # Each with its place, such as "a.csv, line 3".
 
 
@@ -45,9 +48,12 @@ def normal(name: str) -> str:
     return name.strip().casefold()
 
 
+def without_compression(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in _PACKED else path
+
+
 def kind(path: Path) -> str | None:
-    if path.suffix.lower() in _PACKED:
-        path = path.with_suffix("")
+    path = without_compression(path)
     if path.name.startswith("part-") and not path.suffix:  # As Spark names its JSONL.
         return "json"
     return next((name for name in _KINDS if path.suffix.lower() in _KINDS[name]), None)
@@ -79,7 +85,7 @@ def read_rows(
     path: Path,
     encoding: str | None,
     *,
-    keep: Callable[[str], bool],
+    keep: Keep,
     is_header: Callable[[Iterable[str]], bool],
 ) -> Rows:
     if kind(path) == "json":
@@ -87,6 +93,13 @@ def read_rows(
     if is_columnar(path):
         return read_arrow(path, keep)
     return read_table(path, encoding, is_header)
+
+
+def item_type(type: pa.DataType) -> pa.DataType:
+    """Of a list's items, and null for any other type."""
+    return (
+        type.value_type if pa.types.is_nested(type) and hasattr(type, "value_type") else pa.null()
+    )
 
 
 def is_columnar(path: Path) -> bool:
@@ -125,17 +138,26 @@ def _pieces(path: Path, encoding: str | None, *, by_line: bool, size: int) -> It
                     raise _fault(path, line, f"this is not {encoding or 'UTF-8'} text. {fix}")
             if line == 1:
                 piece = piece.removeprefix("\ufeff")
-                _require_data(path, piece)
+                if by_line:  # Plain text may begin in any way.
+                    _require_records(path, piece)
             line += piece.count("\n")
             yield piece
 
 
-def _require_data(path: Path, start: str) -> None:
-    start = start[:200].lstrip().lower()
-    if start.startswith(("<!doctype html", "<html", "<?xml", "version https://git-lfs")):
-        raise _fault(path, 1, "this is an HTML page or a link, not the data. Download it again")
-    if kind(path) == "text" and re.match(r'\[?\s*\{\s*"[^"]*"\s*:', start):
+def _require_records(path: Path, start: str) -> None:
+    if is_a_failed_download(start):
+        raise _fault(path, 1, f"this is {FAILED_DOWNLOAD}. Download it again")
+    if kind(path) == "text" and looks_like_json(start):
         raise _fault(path, 1, "this is JSON. Give the file the extension .jsonl or .json")
+
+
+def is_a_failed_download(start: str) -> bool:
+    signs = "<!doctype html", "<html", "<?xml", "version https://git-lfs"
+    return start[:200].lstrip().lower().startswith(signs)
+
+
+def looks_like_json(start: str) -> bool:
+    return bool(re.match(r'\s*\[?\s*\{\s*"[^"]*"\s*:', start[:200]))
 
 
 def read_text(path: Path, encoding: str | None) -> Iterator[str]:
@@ -155,7 +177,7 @@ def read_json(path: Path, encoding: str | None) -> Rows:
     lines = enumerate(_lines(path, encoding), start=1)
     for number, line in lines:
         text = line.strip().lstrip("\ufeff")  # Joined files keep their marks.
-        if text.startswith("[") or (text.endswith(("{", "[", ",")) and len(line) <= MAX_RECORD):
+        if _begins_one_whole_value(line):
             text = line + "".join(rest for _, rest in lines)
         elif len(line) > MAX_RECORD:
             raise _fault(path, number, TOO_LARGE)
@@ -166,6 +188,38 @@ def read_json(path: Path, encoding: str | None) -> Rows:
             if may_be_deep and _is_deeper(record, _MAX_NESTING):
                 raise UserError(f"{place}: {_TOO_DEEP}.")
             yield place, _row(record, record.values())
+
+
+def _begins_one_whole_value(line: str) -> bool:
+    text = line.strip().lstrip("\ufeff")
+    return text.startswith("[") or (text.endswith(("{", "[", ",")) and len(line) <= MAX_RECORD)
+
+
+def require_readable_size(path: Path, encoding: str | None) -> None:
+    """A JSON file that does not have an object on each line is read whole."""
+    if kind(path) != "json":
+        return
+    first_line = next((line for line in _lines(path, encoding) if line.strip()), "")
+    if not _begins_one_whole_value(first_line):
+        return
+    with _opened(path) as file:
+        file.seek(_MAX_ARRAY)
+        if file.read(1):
+            raise UserError(
+                f"{path} is a JSON array over the limit of {_MAX_ARRAY // 10**6} MB. "
+                "Write one object on each line, as .jsonl."
+            )
+
+
+def may_have_key(path: Path, encoding: str | None, names: Iterable[str]) -> bool:
+    """Of a JSON file. It is many times as fast as parsing that."""
+    key = re.compile(rf'"\s*({"|".join(names)})\s*"\s*:')
+    tail = ""
+    for block in read_text(path, encoding):
+        if key.search((tail + block).lower()):
+            return True
+        tail = block[-100:]
+    return False
 
 
 def _records(path: Path, text: str, first_line: int) -> Iterator[tuple[str, Any]]:
@@ -294,32 +348,34 @@ def _table_rows(
         raise _fault(path, line, f"{error}. Close the quote, and double those in a cell") from None
 
 
-def read_batches(path: Path, keep: Callable[[str], bool]) -> Iterator[Row]:
+def read_batches(path: Path, keep: Keep) -> Iterator[Row]:
     """Parquet or Arrow, as columns of Arrow values. Those that are not kept are None, unread."""
     most = max(2**25, 1000 * path.stat().st_size)
     with _opened(path) as file:
         if kind(path) == "parquet":
-            names, batches = _open_parquet(path, file, keep, most)
+            schema, batches = _open_parquet(path, file, keep, most)
         else:
-            names, batches = _open_arrow(file)
+            schema, batches = _open_arrow(file)
+        is_kept = {normal(field.name): keep(normal(field.name), field.type) for field in schema}
         for batch in batches:
             if batch.nbytes > most:
                 limit = "the limit of 32 MiB and 1,000 times the file's size"
                 raise UserError(f"{path}: a few of its rows expand past {limit}. Split them.")
             for start in range(0, len(batch), 4096):
                 kept = _row(batch.schema.names, batch[start : start + 4096].columns)
-                yield {name: kept[name] if keep(name) else None for name in map(normal, names)}
+                yield {name: kept[name] if is_kept[name] else None for name in is_kept}
 
 
 def _open_parquet(
-    path: Path, file: Any, keep: Callable[[str], bool], most: int
-) -> tuple[list[str], Iterable[pa.RecordBatch]]:
+    path: Path, file: Any, keep: Keep, most: int
+) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
     """Its listing says what a row can expand to, so what would fill the memory stays unread."""
     reader = pq.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
+    kept = [field.name for field in reader.schema_arrow if keep(normal(field.name), field.type)]
     largest_row = 2**14
     for group in map(reader.metadata.row_group, range(reader.num_row_groups)):
         for column in map(group.column, range(group.num_columns)):
-            if not keep(normal(column.path_in_schema.partition(".")[0])):
+            if column.path_in_schema.partition(".")[0] not in kept:
                 continue
             if column.num_values > min(MAX_RECORD * group.num_rows, most):
                 raise UserError(
@@ -331,22 +387,20 @@ def _open_parquet(
                 dictionary = column.data_page_offset - column.dictionary_page_offset
                 share = max(share, dictionary / max(1, column.total_compressed_size))
             largest_row = max(largest_row, share * column.total_uncompressed_size)
-    names = reader.schema_arrow.names
-    kept = [name for name in names if keep(normal(name))]
-    return names, reader.iter_batches(max(1, int(2**26 / largest_row)), columns=kept)
+    return reader.schema_arrow, reader.iter_batches(max(1, int(2**26 / largest_row)), columns=kept)
 
 
-def _open_arrow(file: Any) -> tuple[list[str], Iterable[pa.RecordBatch]]:
+def _open_arrow(file: Any) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
     has_index = file.read(6) == b"ARROW1"
     file.seek(0)
     if has_index:
         reader = pa.ipc.open_file(file)
-        return reader.schema.names, map(reader.get_batch, range(reader.num_record_batches))
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
     stream = pa.ipc.open_stream(file)  # What `datasets` and `nlp` write.
-    return stream.schema.names, stream
+    return stream.schema, stream
 
 
-def read_arrow(path: Path, keep: Callable[[str], bool]) -> Rows:
+def read_arrow(path: Path, keep: Keep) -> Rows:
     number = 0
     for batch in read_batches(path, keep):
         read = {name: _as_cells(batch[name]) for name in batch if isinstance(batch[name], pa.Array)}

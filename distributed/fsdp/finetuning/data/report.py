@@ -13,6 +13,7 @@ from ..ranks import is_first
 _MOST_LOST = 0.01  # Of the rows, or of the targets.
 _MOST_UNKNOWN = 0.05  # Of the tokens.
 _MOST_LINES = 20
+_MOST_COLUMNS = 200
 _SECONDS_BETWEEN_LINES = 30
 
 
@@ -22,7 +23,7 @@ class Report:
 
     has_turns: bool = False  # Whether the model learns to answer, and not to continue a text.
     files: list[tuple[str, int]] = field(default_factory=list)  # With their numbers of rows.
-    notes: list[str] = field(default_factory=list)
+    unused_columns: list[str] = field(default_factory=list)
     rows: int = 0
     taken: int = 0
     unwanted: int = 0  # Rows that are blank, or left out on purpose.
@@ -41,9 +42,9 @@ class Report:
     added_ids: list[int] = field(default_factory=list)  # Those of added tokens that the data has.
     digest: str = ""
 
-    def note(self, line: str) -> None:
-        if len(self.notes) < _MOST_LINES and line not in self.notes:
-            self.notes.append(line)
+    def name_unused(self, column: str) -> None:
+        if len(self.unused_columns) < _MOST_COLUMNS and column not in self.unused_columns:
+            self.unused_columns.append(column)
 
     def count(self, event: str, place: str, rows: int = 1, *, advice: str = "") -> None:
         add_up(self.events, event, place, rows)
@@ -56,23 +57,29 @@ class Report:
     def spoil(self, causes: dict[str, str], place: str, rows: int = 1) -> None:
         """`causes` has the advice for each."""
         self.spoiled += rows
-        self.advice |= causes
+        self.advice = causes | self.advice  # That of the first row, whose place is given.
         for cause in causes:
             add_up(self.losses, cause, place, rows)
+
+    def drop(self, fault: Exception, place: str) -> None:
+        self.spoil(unreadable(fault), place)
 
     def lines(self) -> list[str]:
         lines = [f"file {path}: {rows:,} row(s)" for path, rows in self.files[:_MOST_LINES]]
         if len(self.files) > _MOST_LINES:
             lines.append(f"and {len(self.files) - _MOST_LINES:,} more file(s).")
-        lines += self.notes
+        lines += [f"the column {name[:100]!r} is not used." for name in self.unused_columns]
         lines.append(f"took {self.taken:,} of {self.rows:,} row(s).")
         return lines + self._describe(self.losses | self.events)[:_MOST_LINES]
 
-    def serious_losses(self) -> Iterable[str]:
+    def serious_losses(self, role: str) -> Iterable[str]:
+        """Validation may hold what the model cannot learn, but must not lose its rows."""
         wanted = self.rows - self.unwanted
         if self.spoiled > _MOST_LOST * wanted:
             causes = " ".join(self._describe(self.losses)[:3])
-            yield f"{self.spoiled:,} of {wanted:,} rows would not be learned as they are. {causes}"
+            yield f"{self.spoiled:,} of {wanted:,} rows would not be read as they are. {causes}"
+        if role != "train":
+            return
         if self.cut_targets > _MOST_LOST * (self.targets + self.cut_targets):
             share = self.cut_targets / (self.targets + self.cut_targets)
             _, place = self.events[CUT]
@@ -99,6 +106,11 @@ class Report:
 CUT = "were cut to --max-length"
 NO_ROOM = "leave no room for their answer"
 MAKE_ROOM = "Raise --max-length, or shorten them."
+
+
+def unreadable(fault: Exception) -> dict[str, str]:
+    """The cause to count a row under, if it is dropped for a fault of its own."""
+    return {"cannot be read": f"In that one, {fault}"}
 
 
 def add_up(tally: dict[str, tuple[int, str]], what: str, place: str, number: int) -> None:

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +30,7 @@ class Item(NamedTuple):
     place: str
     input: str  # Rows that have the same stay on one side of the automatic split.
     content: Any  # What is tokenized.
+    later_input: str = ""  # Which tells them apart, if too many have the same `input`.
     size: int = 0  # In bytes.
 
 
@@ -51,36 +54,71 @@ def form_of(kind: str) -> Form:
 
 
 def read_items(selection: Selection, sources: Sources, role: str, report: Report) -> Iterator[Item]:
-    for item in _items(selection, sources, role, report):
-        text = json.dumps(item.content, ensure_ascii=False, default=str)
-        if len(text) > MAX_RECORD + 1000:
-            raise UserError(f"{item.place}: {reading.TOO_LARGE}.")
-        try:
-            size = len(text.encode())
-        except UnicodeEncodeError:  # JSON can spell one, but it is no character.
-            raise UserError(f"{item.place} holds half of a \\u escape pair. Mend it.") from None
-        yield item._replace(size=size)
-
-
-def _items(selection: Selection, sources: Sources, role: str, report: Report) -> Iterator[Item]:
+    """A row that is at fault is dropped, and counts among those that `report` has lost."""
     if not selection.files:
-        yield from _built_in(selection.kind, report)
+        yield from map(_sized, _built_in(selection.kind, report))
     form = form_of(selection.kind)
     for file in each_file(selection, report):
         if not file.columns:
-            report.rows += 1
-            report.taken += 1
-            text = reading.read_text(Path(file.path), sources.encoding)
-            yield from _in_pieces(report.rows, _printable(file.path), text)
+            yield from map(_sized, _plain_text(file, sources, report))
             continue
-        columns = {*file.columns, *form.further_columns}
-        rows = read_file(file, sources, keep=columns)
+        rows = read_file(file, sources, keep=partial(_is_looked_at, file, form))
         for place, row in wanted_rows(rows, selection, role, report):
-            require_plain_names(row, file.columns, place)
+            require_plain_names(row, [*file.columns, *form.further_columns], place)
+            name_unused(row, [*file.columns, *form.further_columns], selection, report)
             if _is_blank(row, file.columns):
                 report.leave_out("are blank", place)
-            else:
-                yield from form.read(place, row, file, sources, report)
+                continue
+            taken = report.taken
+            try:
+                items = list(map(_sized, form.read(place, row, file, sources, report)))
+            except UserError as fault:
+                report.taken = taken
+                report.drop(fault, place)
+                continue
+            if any(item.size > MAX_RECORD and _is_too_long(item) for item in items):
+                raise UserError(f"{place}: {reading.TOO_LARGE}.")
+            yield from items
+
+
+def _is_looked_at(file: DataFile, form: Form, name: str, type: pa.DataType) -> bool:
+    holds_records = pa.types.is_struct(reading.item_type(type))
+    return name in file.columns or name in form.further_columns or holds_records
+
+
+def name_unused(row: Row, used: Collection[str], selection: Selection, report: Report) -> None:
+    for name in row:
+        is_used = name in used or (name in SPLIT_COLUMNS and selection.left_out)
+        if not is_used:
+            report.name_unused(name)
+
+
+def _sized(item: Item) -> Item:
+    try:
+        return item._replace(size=len(_as_json(item).encode()))
+    except UnicodeEncodeError:  # JSON can spell one, but it is no character.
+        raise UserError("it holds half of a \\u escape pair. Mend it.") from None
+
+
+def _is_too_long(item: Item) -> bool:
+    return len(_as_json(item)) > MAX_RECORD + 1000
+
+
+def _as_json(item: Item) -> str:
+    return json.dumps(item.content, ensure_ascii=False, default=str)
+
+
+def _plain_text(file: DataFile, sources: Sources, report: Report) -> Iterator[Item]:
+    report.rows += 1
+    report.taken += 1
+    place = _printable(file.path)
+    blocks = reading.read_text(Path(file.path), sources.encoding)
+    start = next(blocks, "")
+    if reading.is_a_failed_download(start):
+        report.spoil({f"look like {reading.FAILED_DOWNLOAD}": "Download it again."}, place)
+    elif reading.looks_like_json(start):
+        report.spoil({"look like JSON": "Give the file the extension .jsonl or .json."}, place)
+    yield from _in_pieces(report.rows, place, chain([start], blocks))
 
 
 def each_file(selection: Selection, report: Report) -> Iterator[DataFile]:
@@ -91,12 +129,12 @@ def each_file(selection: Selection, report: Report) -> Iterator[DataFile]:
         report.files.append((file.path, report.rows - rows_before))
 
 
-def read_file(file: DataFile, sources: Sources, keep: Collection[str]) -> Rows:
+def read_file(file: DataFile, sources: Sources, keep: reading.Keep) -> Rows:
     """Of Parquet and Arrow, only the columns to `keep` and any that marks a split are read."""
     return reading.read_rows(
         Path(file.path),
         sources.encoding,
-        keep=lambda name: name in keep or name in SPLIT_COLUMNS,
+        keep=lambda name, type: name in SPLIT_COLUMNS or keep(name, type),
         is_header=lambda names: set(names).issuperset(file.columns),
     )
 
@@ -143,7 +181,7 @@ def _built_in(kind: str, report: Report) -> Iterator[Item]:
 def _own(place: str, row: Row, _: DataFile, sources: Sources, report: Report) -> Iterator[Item]:
     cells = {name: reading.as_python(row.get(normal(name))) for name in sources.own_columns}
     if lacking := [name for name in cells if cells[name] is None]:
-        raise UserError(f"{place} has no {lacking[0]!r}. Each row needs {list(cells)}.")
+        raise UserError(f"it has no {lacking[0]!r}. Each row needs {list(cells)}.")
     report.taken += 1
     yield Item(report.rows, place, ascii(next(iter(cells.values()))), cells)
 
@@ -152,7 +190,7 @@ def _documents(
     place: str, row: Row, file: DataFile, sources: Sources, report: Report
 ) -> Iterator[Item]:
     is_pair = len(file.columns) == 2
-    cells = [_sentences(row, name, place) for name in file.columns]
+    cells = [_sentences(row, name) for name in file.columns]
     text = " ".join(cells[0])
     summary = " ".join(cells[-1])
     references = []
@@ -173,6 +211,12 @@ def _documents(
         fix = "Mend or remove them, or give rows of another kind their own file."
         report.spoil({f"have no {lacking!r}": fix}, place)
         return
+    if not any(sources.columns):  # Naming the columns says that no other is meant.
+        for name in row.keys() - file.columns:
+            if _holds_more_text(row[name], file.columns):
+                fix = f"To leave it out, pass --text-column {file.columns[0]}."
+                report.spoil({f"have more text in a column {name[:100]!r}": fix}, place)
+                break
     report.taken += 1
     if is_pair:
         others = references if len(references) > 1 else []
@@ -183,14 +227,19 @@ def _documents(
         yield from _in_pieces(report.rows, place, blocks)
 
 
-def _sentences(row: Row, column: str, place: str) -> list[str]:
+def _holds_more_text(cell: Any, columns: list[str]) -> bool:
+    """Records like the row itself, as in a tree of replies."""
+    return isinstance(cell, list) and any(isinstance(x, dict) and columns[0] in x for x in cell)
+
+
+def _sentences(row: Row, column: str) -> list[str]:
     """A cell's text, or the texts of its list."""
     cell = row.get(column)
     parts = cell if isinstance(cell, list) else [cell]
     only_numbers = isinstance(cell, list) and {type(part) for part in parts} == {Number}
     if only_numbers or not all(isinstance(part, str | None) for part in parts):
         raise UserError(
-            f"{place}: {column!r} is not text or a list of sentences. Choose another column, or "
+            f"{column!r} is not text or a list of sentences. Choose another column, or "
             "name a column of token ids input_ids."
         )
     return [str(part) for part in parts if part]

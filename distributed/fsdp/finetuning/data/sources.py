@@ -24,7 +24,6 @@ class Selection(NamedTuple):
     # A few long texts have no rows to speak of, and give evenly spaced examples.
     held_out: list[int] | Literal["spaced"]
     by_length: bool  # Whether a step takes rows of similar length, or random ones.
-    notes: list[str]
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"files": [file._asdict() for file in self.files]}

@@ -1,7 +1,8 @@
 """Tokenize the chosen data once a node, and map it into every rank's memory."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -58,7 +59,7 @@ def load_splits(
     name = sources.name_of("train")
     with together("cannot read the data: {}."):
         chosen = choose(sources) if local_rank() == 0 else None
-    choice = gather(chosen)[_first_on_this_node()]
+    choice, new_roles = gather(chosen)[_first_on_this_node()]
 
     reports = []
     if "validation" in choice:
@@ -66,17 +67,19 @@ def load_splits(
         about = {"name": sources.name_of("validation"), "digest": report.digest}
         train = validation.take(0)
         reports.append(report)
+        if "validation" in new_roles:
+            _refuse_lossy_data(report, sources, "validation")
     if "train" in choice:
         whole, report = _load(recipe, choice["train"], "train")
         reports.insert(0, report)
-        for cause in report.serious_losses():
-            if not (sources.allow_lossy or sources.validation_only):
-                raise UserError(f"{name}: {cause} Or accept that, with --allow-lossy-data.")
-            say(as_line(f"warning: {name}: {cause}"))
+        if "train" in new_roles and not sources.validation_only:
+            _refuse_lossy_data(report, sources, "train")
         train, held_out = _take_held_out(whole, choice["train"], report)
         if not sources.validation:
             validation = held_out
             about = {"name": f"held out of {name}", "digest": f"held out of {report.digest}"}
+            if not len(held_out):
+                say("  no rows fit the limits of the split, so none is held out. Pass --val-data.")
         elif report.digest == about["digest"] and sources.train_split != sources.validation_split:
             raise UserError(f"{name} has no splits. Give validation a file of its own.")
 
@@ -95,6 +98,13 @@ def load_splits(
         reports=reports,
         max_length=max_length,
     )
+
+
+def _refuse_lossy_data(report: Report, sources: Sources, role: str) -> None:
+    cause = next(iter(report.serious_losses(role)), None)
+    if cause and not sources.allow_lossy:
+        name = sources.name_of(role)
+        raise UserError(f"{name}: {cause} Or accept that, with --allow-lossy-data.")
 
 
 def _first_on_this_node() -> int:
@@ -147,10 +157,9 @@ class _Recipe:
 
     def fill_cache(self, selection: Selection, role: str) -> tuple[list[str], Report]:
         report = Report()
-        for note in selection.notes:
-            report.note(note)
         tables = self._tables(selection, role, report)
-        return cache.stored_tables(self._key(selection, role), tables, report)
+        with cache.cleaning_up_at_sigterm(), closing(tables):
+            return cache.stored_tables(self._key(selection, role), tables, report)
 
     def _key(self, selection: Selection, role: str) -> str:
         sources = self.sources
@@ -166,7 +175,9 @@ class _Recipe:
             (Hasher.hash(self.tokenizer), model_stop_ids(self.tokenizer)),
         )
 
-    def _tables(self, selection: Selection, role: str, report: Report) -> Iterator[pa.Table]:
+    def _tables(
+        self, selection: Selection, role: str, report: Report
+    ) -> Generator[pa.Table, None, None]:
         """The examples to train on, and then those of the held-out rows."""
         survey = Survey(self.tokenizer, report, labels_are_tokens=selection.kind != "own")
         make = self._of_ids if selection.kind == "ids" else self._of_items
@@ -214,8 +225,10 @@ class _Recipe:
                 table = ready.examples(some, self.sources, report)
                 is_held = pc.is_in(table["row"], numbers)
                 table = table.drop_columns("row")
-                held.append(table.filter(is_held))
-                yield table.filter(pc.invert(is_held))
+                if pc.any(is_held).as_py():
+                    held.append(table.filter(is_held))
+                    table = table.filter(pc.invert(is_held))
+                yield table
 
         return trained(), held
 

@@ -138,6 +138,14 @@ def _manifests(output_dir: Path) -> dict[Path, Manifest]:
     return {folder: manifest for folder, manifest in found.items() if manifest}
 
 
+def count_replaceable(output_dir: Path, last: int | None, best: int | None) -> int:
+    """The checkpoints that later ones will take the place of."""
+    found = _manifests(output_dir).values()
+    if last:
+        return len(found)
+    return sum(bool(one.get("interim") or (best and one.get("competes"))) for one in found)
+
+
 def prune(output_dir: Path, last: int | None, best: int | None) -> None:
     """By --keep-last and --keep-best. What has no sound manifest, or is a link, is not ours."""
     found = _manifests(output_dir)

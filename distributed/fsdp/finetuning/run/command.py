@@ -44,6 +44,11 @@ def settle_flags_on_all_ranks(command: Command[_Flags]) -> _Flags:
     if resumed and given["resume"] in (True, resumed):
         given.setdefault("output_dir", resumed)
     record = read_record(given["resume"], resumed) if "resume" in given else Record({})
+    if not (record.is_whole or "lr" in given or given.get("eval_only")):
+        raise UserError(
+            "the checkpoint has no record of its flags, and run.json is not there. Put that "
+            "back, or give all of the run's flags, --lr and the limit of steps among them."
+        )
     defaults = command.defaults
     recorded = {x: record.flags[x] for x in record.flags.keys() & defaults.keys() - _THIS_TIME_ONLY}
     if "epochs" in given or "max_steps" in given:  # Either replaces both of the recorded limits.
@@ -82,7 +87,7 @@ def _with_absolute_paths(given: Values) -> Values:
     given = dict(given)
     for name in given.keys() & {"model", "train_data", "val_data"}:
         sources = given[name] if isinstance(given[name], list) else [given[name]]
-        sources = list(dict.fromkeys(map(_absolute_if_local, sources)))
+        sources = list(map(_absolute_if_local, sources))
         given[name] = sources if len(sources) > 1 else sources[0]
     for name in given.keys() & {"output_dir", "resume"}:
         if given[name] is not True:

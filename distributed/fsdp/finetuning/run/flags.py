@@ -60,7 +60,6 @@ class _OneOrMore(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, value: Any, option: Any = None) -> None:
         earlier = getattr(namespace, self.dest) or []
         values = [earlier, value] if isinstance(earlier, str) else [*earlier, value]
-        values = list(dict.fromkeys(values))
         setattr(namespace, self.dest, values if len(values) > 1 else value)
 
 
@@ -202,6 +201,7 @@ class Flags:
         type=_positive, nargs="?", const=1, metavar="N")
     checkpoint_format: str = flag("sharded", "(sharded)", choices=["sharded", "full"])
     async_save: bool = flag(False, "write checkpoints while training goes on")
+    allow_unlocked: bool = flag(False, "write to a folder that its file system cannot lock")
     resume: Path | bool | None = flag(None, "go on from this run or checkpoint (--output-dir)",
         nargs="?", const=True, metavar="FOLDER")
     timeout: float = flag(1800.0, "give up on a rank that is silent for so long (1800)",

@@ -41,25 +41,30 @@ class Lock(NamedTuple):
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[Lock]:
+def locked(folder: Path, *, allow_unlocked: bool) -> Iterator[Lock]:
     """Keep other runs out of `folder`, if it exists. The system unlocks it if the process dies."""
     with ExitStack() as held:
         file = None
         with together(f"cannot write to {folder}: {{}}. Pass another --output-dir."):
             if is_first() and folder.is_dir():
                 file = held.enter_context((folder / ".lock").open("a"))
-                _lock(file, folder)
+                _lock(file, folder, allow_unlocked=allow_unlocked)
         yield Lock(folder, file)
 
 
-def _lock(file: IO[str], folder: Path) -> None:
+def _lock(file: IO[str], folder: Path, *, allow_unlocked: bool) -> None:
     for _ in range(20):  # A killed run may take a moment to end.
         try:
             return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             time.sleep(0.1)
-        except OSError:
-            return say(f"warning: cannot lock {folder}. Make sure that no other run writes to it.")
+        except OSError as error:
+            if allow_unlocked:
+                return None
+            raise UserError(
+                f"cannot lock {folder}: {error.strerror}. Two runs could then overwrite each "
+                "other. Pass another --output-dir or, if only this one writes, --allow-unlocked."
+            ) from None
     raise UserError(
         f"another run is writing to {folder}. Let it end, or pass another --output-dir."
     )
@@ -104,18 +109,19 @@ def require_usable(output_dir: Path) -> None:
         )
 
 
-def require_room(output_dir: Path, save: int, export: int) -> None:
-    """For so many bytes. `checkpoints` may be a link to another disk."""
+def require_room(output_dir: Path, save: int, saves: int, export: int) -> None:
+    """`save` and `export` are in bytes. `checkpoints` may be a link to another disk."""
     checkpoints = output_dir / "checkpoints"
-    needs = {output_dir: save + export}
+    needs = {output_dir: saves * save + export}
     if checkpoints.exists() and checkpoints.stat().st_dev != output_dir.stat().st_dev:
-        needs = {output_dir: export, checkpoints: save}
+        needs = {output_dir: export, checkpoints: saves * save}
     for folder, need in needs.items():
         disk = shutil.disk_usage(folder)
         if disk.total and disk.free < need:  # Some network file systems tell no size.
             raise UserError(
-                f"the disk of {folder} has {disk.free / 2**20:,.1f} MiB free, and a checkpoint "
-                f"and the export need {need / 2**20:,.1f}. Make room, or pass another --output-dir."
+                f"the disk of {folder} has {disk.free / 2**20:,.1f} MiB free, and {saves} "
+                f"checkpoint(s) at once and the export need {need / 2**20:,.1f}. Make room, pass "
+                "another --output-dir, or keep fewer with --keep-last."
             )
 
 

@@ -19,13 +19,14 @@ from .metrics import Metrics
 class Log(ExitStack):
     """Give it each step's and evaluation's metrics, on every rank. Rank 0 writes."""
 
-    def __init__(self, args: Flags, step: int, last_step: int, data: str):
-        """`data` names the validation data."""
+    def __init__(self, args: Flags, step: int, last_step: int, data: dict[str, str]):
+        """`data` has the `name` of the validation data, and its `digest`."""
         super().__init__()
         self._args = args
         self._path = args.output_dir / "metrics.jsonl"
         self._failure = f"cannot write to {args.output_dir}: {{}}. Free some space, and --resume."
-        self._data = data
+        self._data = data["name"]
+        self._digest = data["digest"]
         self._error: OSError | None = None
         self._curves: Any = None
         self._profiler: Any = None
@@ -75,11 +76,15 @@ class Log(ExitStack):
                     kept.append(line)
                 elif not finished:  # A finished run ends with this evaluation once more.
                     kept.append(line)
-                    self._loss_at[step] = entry["loss"]
+                    if "data_digest" in entry:
+                        self._loss_at[step] = entry["loss"]
         replace_text(self._path, "".join(f"{line}\n" for line in kept))
 
     def _is_evaluation_of(self, step: int, entry: Metrics) -> bool:
-        same_data = entry.get("data", self._data) == self._data
+        if "data_digest" in entry:  # A file keeps its name through an edit.
+            same_data = entry["data_digest"] == self._digest
+        else:
+            same_data = entry.get("data", self._data) == self._data
         return entry["event"] == "eval" and entry["step"] == step and same_data
 
     def validation_loss(self, step: int) -> float | None:
@@ -93,6 +98,7 @@ class Log(ExitStack):
             self._loss_at[metrics["step"]] = metrics["loss"]
             _say_scores(metrics)
             metrics["data"] = self._data
+            metrics["data_digest"] = self._digest
         elif "tokens_per_second" in metrics:
             self._show_step(metrics)
         if self._args.eval_only:

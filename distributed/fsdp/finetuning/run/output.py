@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from utils.checkpoint import TrainState
+from utils.errors import UserError
 from utils.ranks import make_mesh
 
 from ..data import Batch
@@ -44,13 +45,16 @@ def resume_and_open_output(job: Job, state: TrainState) -> Iterator["Output"]:
         load_checkpoint(state, args.checkpoint, job.identity, eval_only=args.eval_only)
     require_all_is_saved(state)
     if state.step > last_step and not args.eval_only:
-        say(
-            f"warning: the checkpoint is at step {state.step}, past the limit of {last_step}, so "
-            "nothing is trained. Raise --max-steps or --epochs, or --resume an earlier checkpoint."
+        raise UserError(
+            f"the checkpoint is at step {state.step}, past the limit of {last_step}. Raise "
+            "--max-steps or --epochs, or --resume an earlier checkpoint. To only export this one, "
+            "run export_checkpoint.py."
         )
     folder.require_usable(args.output_dir)
     with ExitStack() as held:
-        lock = held.enter_context(folder.locked(args.output_dir))
+        lock = held.enter_context(
+            folder.locked(args.output_dir, allow_unlocked=args.allow_unlocked)
+        )
         files: side_files.Files = {}
         if not args.eval_only:
             files = _take_over_folder(job, state)
@@ -61,7 +65,7 @@ def resume_and_open_output(job: Job, state: TrainState) -> Iterator["Output"]:
         if not args.eval_only:
             held.enter_context(_ending_with_a_save(args, state, saver))
         validation = job.identity["validation"]
-        log = held.enter_context(Log(args, state.step, last_step, data=validation["name"]))
+        log = held.enter_context(Log(args, state.step, last_step, data=validation))
         if (loss := log.validation_loss(state.step)) is not None:
             saver.note_loss(loss)  # A kill may have come between the log and the manifest.
         set_timeout(args.timeout, make_mesh(args.device, args.shard_size).get_all_groups())
@@ -81,7 +85,8 @@ def _take_over_folder(job: Job, state: TrainState) -> side_files.Files:
     save_size, export_size = _bytes_to_write(job, state, side_files.dtype_of(files))
     with folder.writing_to(output_dir):
         if is_first():
-            folder.require_room(output_dir, save=save_size, export=export_size)
+            saves = _most_new_checkpoints(args, state.step, job.schedule.last_step)
+            folder.require_room(output_dir, save=save_size, saves=saves, export=export_size)
             _clear_the_way(args, state.step)
     say(f"Writing to {output_dir}")
     return files
@@ -97,6 +102,21 @@ def _clear_the_way(args: Flags, step: int) -> None:
     for path in checkpoints.list_checkpoints(output_dir):
         if path > checkpoints.path_of(output_dir, step):
             folder.set_aside(path, output_dir)
+
+
+def _most_new_checkpoints(args: Flags, step: int, last_step: int) -> int:
+    """On the disk at once, beyond those there now. An old one goes only once the next is whole."""
+    if step >= last_step:
+        return 1
+    count = 1
+    if args.save_every:
+        count += (last_step - 1) // args.save_every - step // args.save_every
+    if args.save_minutes or args.keep_best:
+        count += 1  # One that was not asked for.
+    if args.keep_last or args.keep_best:
+        count = min(count, (args.keep_last or 1) + (args.keep_best or 0) + 1)
+    freed = checkpoints.count_replaceable(args.output_dir, last=args.keep_last, best=args.keep_best)
+    return max(1, count - freed)
 
 
 def _bytes_to_write(job: Job, state: TrainState, source_dtype: torch.dtype) -> tuple[int, int]:

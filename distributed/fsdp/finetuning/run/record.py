@@ -30,6 +30,7 @@ class Record(NamedTuple):
 
     flags: dict[str, Any]  # Less those that are settled anew.
     recall: Callable[[Sources], Choice] | None = None  # Gives its files, columns and rows.
+    is_whole: bool = True  # If not, the user must give the flags.
 
 
 def read_record(resume: Path | bool, folder: Path | None) -> Record:
@@ -71,7 +72,8 @@ def _recorded(choice: Choice, _: Sources) -> Choice:
 def for_checkpoints(args: Flags, splits: Splits, identity: Manifest) -> Manifest:
     """With this, a checkpoint resumes rightly without its run's folder."""
     origin = args.origin
-    flags = {name: value for name, value in origin.flags.items() if name not in origin.automatic}
+    left_out = {*origin.automatic, "sample"}  # A checkpoint may be shared, and that text private.
+    flags = {name: value for name, value in origin.flags.items() if name not in left_out}
     return {"run": identity, "flags": flags, "chosen": _chosen(splits)}
 
 

@@ -74,7 +74,8 @@ def find_checkpoint(args: Flags) -> Path | None:
         raise UserError(
             f"the run would export over its --model, {export}. Pass another --output-dir."
         )
-    with nullcontext() if only_reads else locked(args.output_dir):
+    lock = locked(args.output_dir, allow_unlocked=args.allow_unlocked)
+    with nullcontext() if only_reads else lock:
         if trains:
             name_finished_draft(args.output_dir)
         chosen = _choose(args.resume, args.output_dir, required=args.eval_only)
