@@ -175,20 +175,21 @@ def _how_to_choose(sources: Sources) -> str:
 
 
 def marks_in(file: DataFile, sources: Sources) -> set[str]:
-    """Those of all its rows, or none if it has no split column. Any row of JSON may bring one."""
-    path = Path(file.path)
-    is_json = reading.kind(path) == "json"
-    if not file.columns:
-        return set()
-    if is_json and not reading.may_have_key(path, sources.encoding, SPLIT_COLUMNS):
+    """Those of all its rows, or none if it has no split column."""
+    if not file.columns or not _may_have_marks(file, sources):
         return set()
     found = set()
     for _, row in read_file(file, sources, keep=lambda name, _: name == file.columns[0]):
-        if not is_json and row.keys().isdisjoint(SPLIT_COLUMNS):
-            break
         if mark_of(row) or not is_empty(row.get(file.columns[0])):  # A blank row needs no mark.
             found.add(mark_of(row))
     return found if any(found) else set()
+
+
+def _may_have_marks(file: DataFile, sources: Sources) -> bool:
+    if reading.kind(Path(file.path)) == "json":  # Any of its rows may bring a new key.
+        return reading.may_have_key(Path(file.path), sources.encoding, SPLIT_COLUMNS)
+    first = islice(read_file(file, sources, keep=lambda *_: False), 1)
+    return any(name in row for _, row in first for name in SPLIT_COLUMNS)
 
 
 def _marks_to_leave_out(files: list[DataFile], sources: Sources, role: str) -> list[str]:

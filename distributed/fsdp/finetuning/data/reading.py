@@ -383,10 +383,13 @@ def _open_parquet(
                     f"{MAX_RECORD:,} a row or 1,000 for each byte of the file. Split them."
                 )
             share = 1 / max(1, group.num_rows)
-            if column.has_dictionary_page:  # One row may be as large as the whole dictionary.
+            size = column.total_uncompressed_size
+            if column.physical_type != "BYTE_ARRAY":  # Numbers, whose size is known.
+                size = 8 * column.num_values
+            elif column.has_dictionary_page:  # One row may be as large as the whole dictionary.
                 dictionary = column.data_page_offset - column.dictionary_page_offset
                 share = max(share, dictionary / max(1, column.total_compressed_size))
-            largest_row = max(largest_row, share * column.total_uncompressed_size)
+            largest_row = max(largest_row, share * size)
     return reader.schema_arrow, reader.iter_batches(max(1, int(2**26 / largest_row)), columns=kept)
 
 
