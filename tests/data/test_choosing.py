@@ -136,6 +136,8 @@ PASSED_OVER = {
     "'label' is false": chat("q", "x", label=False),
     "key 'function_call'": chat("q", says("assistant", "I will look.", function_call=CALL)),
     "'function_call'. Write": chat("q", says("assistant", None, function_call=CALL)),
+    "column 'functions'": chat("q", "x", functions=[{"name": "count"}]),
+    "unknown role 'bard'": chat("q", says("bard", "x"), "r", "y"),
     "key 'train'": chat("q", says("assistant", "x", train=False)),
 }
 

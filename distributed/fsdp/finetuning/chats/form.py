@@ -21,10 +21,10 @@ from .templates import Tokenized
 from .workers import on_all_cores
 
 # An answer that is learned without these is learned without what it depends on.
-_CONTEXT_COLUMNS = {"context", "passage", "background", "system_prompt", "functions"}
+_CONTEXT_COLUMNS = {"context", "passage", "background", "system_prompt"}
 _CONTEXT_COLUMNS |= set(messages.FURTHER_COLUMNS)
 _MEDIA = {"image", "images", "audio", "audios", "video", "videos"}
-_LOOKED_AT = _CONTEXT_COLUMNS | _MEDIA | {"label"}
+_LOOKED_AT = _CONTEXT_COLUMNS | _MEDIA | {"functions", "label"}
 _KEYS_NOT_READ = {
     "function_call": "Write it as tool_calls.",
     **dict.fromkeys(sorted(_MEDIA), "Remove those rows."),
@@ -76,6 +76,8 @@ def _passed_over(
                 "name the columns that are, as with --text-column messages."
             )
             yield f"have a column {name!r} that is not used", fix
+    if "functions" in unused and not is_empty(row["functions"]):
+        yield "have a column 'functions', which is not read", "Name it tools."
     if "label" in unused and row["label"] is False:
         yield "have an answer whose 'label' is false", "Remove those rows."
     for key, fix in _KEYS_NOT_READ.items():

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from utils.errors import UserError
@@ -153,7 +154,7 @@ class Template:
         roles = [message["role"] for message in chat.messages]
         for role in set(roles).difference(_KNOWN_ROLES):
             about = f"have the unknown role {role[:40]!r}, which is not learned"
-            if role == roles[-1]:
+            if role == roles[-1] or ("user", role) in pairwise(roles):  # Where an answer stands.
                 result.losses[about] = "If it answers, name it assistant."
             else:
                 result.notes[about] = ""

@@ -65,7 +65,7 @@ class Report:
         self.spoil(unreadable(fault), place)
 
     def lines(self) -> list[str]:
-        lines = [f"file {path}: {rows:,} row(s)" for path, rows in self.files[:_MOST_LINES]]
+        lines = [f"file {path}: {rows:,} row(s)." for path, rows in self.files[:_MOST_LINES]]
         if len(self.files) > _MOST_LINES:
             lines.append(f"and {len(self.files) - _MOST_LINES:,} more file(s).")
         lines += [f"the column {name[:100]!r} is not used." for name in self.unused_columns]

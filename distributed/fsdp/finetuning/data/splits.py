@@ -240,5 +240,5 @@ def _never_empty(tables: Iterable[pa.Table], name: str, report: Report) -> Itera
     tables = filter(len, tables)
     first = next(tables, None)
     if first is None:
-        raise UserError(f"{name} is empty of examples: {'; '.join(report.lines())}")
+        raise UserError(f"{name} is empty of examples: {' '.join(report.lines())}")
     yield from chain([first], tables)
