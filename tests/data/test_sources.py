@@ -54,11 +54,11 @@ def _names(source, role="train", validation_files=(), **settings):
 
 
 def test_a_folder_of_books_is_never_a_quiet_subset(tmp_path, capsys):
-    books = ["emma.txt", "license-plates.txt", "the_night_train.txt"]
+    books = ["emma.txt", "license-plates.txt", "possums.txt", "the_night_train.txt"]
     for name in books:
         saved(tmp_path, name, "Once")
     assert _names(tmp_path) == _names(tmp_path / "*") == books
-    assert "took 3 of 3 file(s)" in capsys.readouterr().out
+    assert "took 4 of 4 file(s)" in capsys.readouterr().out
     with pytest.raises(UserError, match="only some of the files"):
         _names(tmp_path, train_split="train")
 

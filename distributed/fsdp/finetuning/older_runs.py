@@ -207,7 +207,8 @@ def _data_among(local: list[str]) -> list[Path]:
     every = files.list_files(local)
     if os.path.isfile(", ".join(local)):
         return every
-    found = list(filter(files.is_data, every))
+    never = r"(readme|licen[cs]e|changelog|notice|makefile|\w+sums|_success|dataset_infos?)(\.\w+)?"
+    found = [x for x in every if reading.kind(x) and not re.fullmatch(never, x.name.lower())]
     if not found:
         raise UserError(f"{', '.join(local)} holds no data files. Check the path.")
     about = []

@@ -18,7 +18,10 @@ from .marks import listed, of_split, splits_in
 from .reading import kind, without_compression
 from .sources import SPLIT_FLAG, Sources
 
-_ABOUT = r"(readme|licen[cs]e|changelog|notice|makefile|\w+sums|_success|dataset_infos?)(\.\w+)?"
+_ABOUT = (
+    r"(readme|licen[cs]e|changelog|notice|makefile|(md5|sha\d*)sums|_success)(\.(md|txt|rst))?"
+    r"|dataset_infos?\.json"
+)
 _HIDDEN = ".", "__MACOSX", "__pycache__"
 _SIGNS_OF_A_RUN = "run.json", ".lock", "metrics.jsonl", "checkpoints"
 _WRITTEN_BY_A_RUN = (
@@ -77,7 +80,7 @@ def _real(files: Iterable[Path | str]) -> set[str]:
 
 
 def _real_data(files: list[Path]) -> set[str]:
-    return _real(file for file in files if is_data(file))
+    return _real(file for file in files if _is_data(file))
 
 
 def _of_known_type(files: list[Path]) -> list[Path]:
@@ -106,7 +109,7 @@ def _not_for_validation(sources: Sources, every: list[Path]) -> set[str]:
     return claimed
 
 
-def is_data(file: Path) -> bool:
+def _is_data(file: Path) -> bool:
     return bool(kind(file)) and not _is_about_the_data(file)
 
 
@@ -118,7 +121,7 @@ def _of_folder(
     source: str, every: list[Path], split: str | None, role: str, unwanted: set[str]
 ) -> list[Path]:
     """All data files of a folder or a pattern or, if each is marked with a split, that split."""
-    files = list(filter(is_data, every))
+    files = list(filter(_is_data, every))
     if not files:
         raise UserError(f"{source} holds no data files. Check the path.")
     files = [file for file in files if os.path.realpath(file) not in unwanted]
