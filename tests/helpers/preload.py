@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 import gc
+import os
 
 import pytest
 import rouge_score.rouge_scorer
@@ -15,7 +16,8 @@ import minimal
 import T5_training
 from finetuning.lora.layers import import_peft
 
-import_peft()
+if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # Or bitsandbytes starts CUDA, which cannot fork.
+    import_peft()
 
 get_checkpoint_conversion_mapping("t5")  # Builds a table that each from_pretrained needs.
 gc.set_threshold(100_000)  # A tiny run is little but the making of small objects.
