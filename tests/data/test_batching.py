@@ -9,9 +9,11 @@ from datasets import Dataset
 
 import BERT_training
 import GPT2_training
+from finetuning.data import batching
 from finetuning.data.batching import IGNORE, Batches, collate, collate_flat, deal_by_tokens
 from harness import before, losses, on_ranks, patch, read_log
-from samples import CPU
+from reference import AUTO
+from samples import CPU, tiny_model
 
 
 def test_the_end_token_is_a_target_though_it_equals_the_padding():
@@ -167,3 +169,32 @@ def _with_a_field(script):
 def test_filler_has_the_fields_too(lab):
     flags = "--max-steps 1 --global-batch-size 1 --no-run_validation"
     assert lab.train("gpt2", flags, probe=_with_a_field).results == [[(1, True)], [(0, True)]]
+
+
+@pytest.mark.parametrize("flags", ["", "--no-flat"])
+def test_under_longrope_each_row_has_the_loss_that_it_has_alone(lab, flags):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [9.0] * 6}
+    settings = {"original_max_position_embeddings": 12, "max_position_embeddings": 48}
+    settings |= {"pad_token_id": 0, "initializer_range": 0.3, "num_hidden_layers": 1}
+    folder = tiny_model(lab, "phi3", rope_parameters=rope, **settings)
+    rows = [list(range(at, at + length)) for at, length in enumerate([13, 12, 9, 7, 4], 5)]
+    data = "--train-data {0} --val-data {0}".format(lab.write([{"input_ids": x} for x in rows]))
+    flags += f" {data} --model {folder} --max-steps 1 --lr 0"
+    run = lab.train("gpt2", flags, probe=_calls)
+    model = AUTO["gpt2"].from_pretrained(folder)
+    alone = [model(ids, labels=ids).loss.item() for ids in (torch.tensor([x]) for x in rows)]
+    wanted = pytest.approx(np.average(alone, weights=[len(x) - 1 for x in rows]), abs=1e-5)
+    assert losses(run.out)[0] == wanted and read_log(run.out, "eval")[0]["loss"] == wanted
+    assert [len(calls) for calls in run.results] == [4, 4]
+
+
+def _widths_on_a_gpu():
+    patch.setattr(batching, "_send", lambda tensor, _: tensor)
+    rows = Dataset.from_dict({"input_ids": [[1] * 13, [1] * 10], "length": [13, 10]})
+    make = GPT2_training.make_example
+    batches = Batches(make, torch.device("cuda"), 32, rows, 2, length_switches=[12])
+    return [batch.input_ids.shape[1] for batch in batches]
+
+
+def test_padding_takes_no_call_past_longrope_s_switch():
+    assert on_ranks(1, _widths_on_a_gpu) == [[16, 10]]

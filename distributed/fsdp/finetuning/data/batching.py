@@ -1,7 +1,7 @@
 """Batches as a pure function of the seed and the step. Ranks only share them out."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -224,6 +224,9 @@ class Batches:
     With `by_length`, a step's rows are of similar length, which saves padding. But each step is
     divided by its own targets, so short rows then weigh more. Without it they are drawn at random,
     and with `flat` they are laid end to end, in as few calls as hold their tokens.
+
+    `length_switches` are the lengths beyond which the model computes a whole call in another way.
+    Rows on the two sides of one never share a call.
     """
 
     def __init__(
@@ -239,6 +242,7 @@ class Batches:
         by_length: bool = True,
         flat: bool = False,
         pad_multiple: int = 8,
+        length_switches: Sequence[int] = (),
     ):
         self.dataset = dataset
         self.by_length = by_length
@@ -246,6 +250,7 @@ class Batches:
         self._device = device
         self._max_length = max_length
         self._pad_multiple = pad_multiple
+        self._length_switches = length_switches
         self._micro_size = batch_size
         self._size = global_batch_size or batch_size * dist.get_world_size()
         self._seed = seed
@@ -266,6 +271,7 @@ class Batches:
             self.dataset.select(range(min(rows, len(self.dataset)))),
             self._micro_size,
             pad_multiple=self._pad_multiple,
+            length_switches=self._length_switches,
         )
 
     @property
@@ -326,6 +332,18 @@ class Batches:
         rows = self.rows(step)
         if not self.by_length:  # The longest first, which evens out flat calls, and pads least.
             rows = rows[np.argsort(-self._lengths[rows], kind="stable")]
+        limits = np.array([self._padding_limit(row) for row in rows.tolist()])
+        for limit in np.unique(limits)[::-1].tolist():
+            yield from self._share_out(rows[limits == limit], limit)
+
+    def _padding_limit(self, row: int) -> int:
+        """The longest that a call may be, for the model to treat `row` as it would alone."""
+        if not self._length_switches:
+            return self._max_length
+        length = max(len(example["input_ids"]) for example in self.examples([row]))
+        return min((at for at in self._length_switches if at >= length), default=self._max_length)
+
+    def _share_out(self, rows: np.ndarray, limit: int) -> Iterator[Batch]:
         ranks = dist.get_world_size()
         if self.is_flat:
             room = self._micro_size * self._max_length
@@ -339,8 +357,7 @@ class Batches:
             elif self.is_flat:
                 yield collate_flat(self.examples(share), share, self._device)
             else:
-                examples = self.examples(share)
-                yield collate(examples, share, self._device, self._max_length, self._pad_multiple)
+                yield collate(self.examples(share), share, self._device, limit, self._pad_multiple)
 
     def _filler(self, like: int) -> Batch:
         """One token and no target. It has the fields of a real row, so that a loss finds them."""

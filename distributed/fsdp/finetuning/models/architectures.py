@@ -167,6 +167,15 @@ def positions(config: Any) -> int | None:
     return limit if limit > 0 else None
 
 
+def length_switches(config: Any, max_length: int) -> list[int]:
+    """Once a call is longer than one of these, LongRoPE gives all its rows other frequencies."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    of_layer_types = [part for part in rope.values() if isinstance(part, dict)]
+    long_ropes = [part for part in [rope, *of_layer_types] if part.get("rope_type") == "longrope"]
+    lengths = {part["original_max_position_embeddings"] for part in long_ropes}
+    return sorted(length for length in lengths if length < max_length)
+
+
 def input_length(config: Any, wanted: int | None, usual: int, flag: str = "--max-length") -> int:
     """`wanted`, if the model can take it. Without it `usual`, or the model's limit if lower."""
     limit = positions(config)

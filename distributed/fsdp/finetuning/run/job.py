@@ -9,10 +9,12 @@ import torch
 from torch import nn
 
 import finetuning
+from utils.errors import UserError
 
 from .. import data, models
 from ..data import Batches, Splits
 from ..data.batching import MakeExample
+from ..models.architectures import length_switches
 from ..models.meta import meta_copy
 from ..ranks import say
 from .checkpoints import Manifest
@@ -98,6 +100,12 @@ def prepare(
         print_memory_plan(model, units, args)
         return None
 
+    switches = length_switches(model.config, args.max_length)
+    if switches and args.fsdp_version == 1 and args.cpu_offload:
+        raise UserError(
+            f"this model needs separate forward passes for rows of over {switches[0]} tokens, and "
+            "FSDP1 with --cpu-offload cannot accumulate gradients. Use --fsdp-version 2."
+        )
     batches_of = partial(
         Batches,
         make_example,
@@ -106,6 +114,7 @@ def prepare(
         by_length=splits.selection.by_length,
         flat=flat and models.can_run_flat(model),
         pad_multiple=pad_multiple,
+        length_switches=switches,
     )
     train = batches_of(
         dataset=splits.train,
