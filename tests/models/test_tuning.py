@@ -11,6 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from tokenizers.pre_tokenizers import ByteLevel
+from tokenizers.processors import TemplateProcessing
 
 from export_checkpoint import export_checkpoint
 from finetuning import models
@@ -343,6 +344,26 @@ def test_a_missing_decoder_start_and_the_settings_that_shape_summaries(lab):
     folder = edited_copy(lab, "t5", "generation_config.json", **settings)
     run = lab.train("t5", f"--model {folder} --max-steps 0 --rouge-examples 1", ranks=1)
     assert "rouge1" in run.output and "shapes these summaries: min_length 5" in run.output
+
+
+def test_t5gemma_s_start_token_is_read_once_and_is_no_target(lab):
+    folder, start = lab.new_path(), 257
+    tokenizer = transformers.AutoTokenizer.from_pretrained(lab.folder / "gpt2", bos_token="<s>")
+    begin = TemplateProcessing("<s> $A", special_tokens=[("<s>", start)])
+    tokenizer.backend_tokenizer.post_processor = begin
+    transformers.TokenizersBackend(
+        tokenizer_object=tokenizer.backend_tokenizer, eos_token=tokenizer.eos_token
+    ).save_pretrained(folder)
+    half = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    half |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 258}
+    half["bos_token_id"] = start
+    config = transformers.T5GemmaConfig(encoder=half, decoder=half, vocab_size=258)
+    AUTO["t5"].from_config(config).save_pretrained(folder)
+    for flags, starts in [("", 1), ("--repeat-start", 2)]:
+        flags += f" --model {folder} --max-steps 1 --no-run_validation"
+        examples = lab.train("t5", flags, ranks=1, probe=watch).results[0][0]["examples"]
+        assert {x["decoder_input_ids"].count(start) for x in examples} == {starts}
+        assert {list(x["labels"]).count(start) for x in examples} == {starts - 1}
 
 
 def test_a_model_that_tags_languages_asks_for_one(lab):

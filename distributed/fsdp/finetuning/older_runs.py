@@ -33,7 +33,12 @@ from .run.record import Record
 
 _TOKENS = "--train-data (as tokenized)"
 _CHATS_OF_1_2 = "chats, as version 1.2 read them"
-_DEFAULTS_OF_1_2 = {"allow_lossy_data": True, "export_dtype": "fp32", "language": "own"}
+_DEFAULTS_OF_2_0 = {"repeat_start": True}
+_DEFAULTS_OF_1_2 = _DEFAULTS_OF_2_0 | {
+    "allow_lossy_data": True,
+    "export_dtype": "fp32",
+    "language": "own",
+}
 _WORDS_OF_1_2 = "train(ing)?|val(id|idation)?|dev|eval(uation)?|test(ing)?|h[eo]ldout"
 
 
@@ -43,7 +48,7 @@ _WORDS_OF_1_2 = "train(ing)?|val(id|idation)?|dev|eval(uation)?|test(ing)?|h[eo]
 def record_of(saved: dict[str, Any]) -> Record:
     """`saved` is a run.json, or a checkpoint's manifest."""
     if saved.get("earlier_rules") is False:  # Version 2.0 began the run.
-        return Record(saved["flags"], recall=_choose_as_2_0)
+        return Record(_DEFAULTS_OF_2_0 | saved["flags"], recall=_choose_as_2_0)
     flags = saved.get("flags")
     if flags is None:  # Up to version 1.1, a checkpoint had no copy of them.
         identity = saved["run"]

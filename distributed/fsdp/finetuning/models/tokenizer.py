@@ -128,7 +128,8 @@ def never_seen(model: Any, tokenizer: Any, added_ids: list[int]) -> list[str]:
 def decoder_start(model: Any, tokenizer: Any) -> int:
     """The token that the decoder reads first. The model's configs get it too, if they lack it."""
     config = model.config
-    if getattr(config, "decoder_start_token_id", None) is None and "t5" in config.model_type:
+    starts_with_padding = "t5" in config.model_type and "gemma" not in config.model_type
+    if getattr(config, "decoder_start_token_id", None) is None and starts_with_padding:
         config.decoder_start_token_id = config.pad_token_id
     _, closing = frame(tokenizer, target=True)
     last = closing[-1] if closing else tokenizer.eos_token_id  # mBART starts with a summary's last.

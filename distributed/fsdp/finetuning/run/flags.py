@@ -287,6 +287,7 @@ class SummaryFlags(Flags):
     language: str | None = flag(None, "its code, for a model that tags texts, such as mBART",
         metavar="CODE")
     max_target_length: int = flag(None, "tokens in a summary (150)", type=at_least(2, high=2**16))
+    repeat_start: bool = flag(False, "if summaries begin with the decoder's start token, learn it")
     rouge_examples: int = flag(8, "summaries to score at the end, or all (8)", type=count_or_all)
     num_beams: int = flag(1, "beams in generating them (1)", type=at_least(1, high=1024))
 
