@@ -9,12 +9,16 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from finetuning import models
+from finetuning.data.batching import collate
 from finetuning.models import kernels
 from harness import before_each_step
 from reference import AUTO, check_parity, local
 from samples import (
+    CPU,
     edited_weights,
 )
+from utils.errors import UserError
 from utils.initialization import materializer
 
 
@@ -157,3 +161,22 @@ def test_a_missing_layer_is_refused_and_a_fresh_head_is_not(lab):
     lab.attempt("gpt2", f"--model {edited_weights(lab, 'gpt2', dict, n_layer=2)}").refused("h.1.")
     folder = edited_weights(lab, "bert", lambda x: {n: x[n] for n in x if not n.startswith("cls")})
     assert "start fresh" in lab.train("bert", f"--model {folder} --max-steps 1").output
+
+
+def test_whisper_is_refused_only_by_the_three_scripts(tmp_path):
+    sizes = {"d_model": 8, "num_mel_bins": 4, "max_source_positions": 5, "vocab_size": 20}
+    for half in ("encoder", "decoder"):
+        sizes |= {f"{half}_layers": 1, f"{half}_attention_heads": 2, f"{half}_ffn_dim": 8}
+    tokens = {f"{role}_token_id": 1 for role in ("pad", "bos", "eos", "decoder_start")}
+    auto = transformers.AutoModelForSpeechSeq2Seq
+    stock = auto.from_config(transformers.WhisperConfig(**sizes, **tokens))
+    stock.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="whisper"):
+        models.open_model(AUTO["t5"], str(tmp_path), seed=0, empty=False)
+
+    model = models.open_model(auto, str(tmp_path), seed=0, empty=False)
+    example = {"input_ids": [0], "decoder_input_ids": [1, 5, 6], "labels": [5, 6, 7]}
+    batch, sound = collate([example], [0], CPU, 8), torch.randn(1, 4, 10)
+    inputs = {"input_features": sound, "decoder_input_ids": batch.decoder_input_ids}
+    loss = models.summed_cross_entropy(model, batch, **inputs).total
+    torch.testing.assert_close(loss / 3, stock(sound, labels=torch.tensor([[5, 6, 7]])).loss)

@@ -32,8 +32,10 @@ _REFUSED = {
     **dict.fromkeys(["encoder-decoder", "fsmt"], "which feeds its decoder in a way of its own"),
     **dict.fromkeys(["cpmant", "prophetnet", "xlnet"], "which trains on a task of its own"),
     **dict.fromkeys(["musicgen", "musicgen_melody", "trocr", "whisper"], "which is not for text"),
-    **dict.fromkeys(["reformer", "squeezebert"], "whose layers run in a way that FSDP cannot see"),
 }
+_UNSHARDABLE = dict.fromkeys(
+    ["reformer", "squeezebert"], "whose layers run in a way that FSDP cannot see"
+)
 UNQUANTIZE = (
     "FSDP trains whole ones: pass the model's bf16 release, or make one as docs/your-own-model.md "
     "shows. Editing config.json does not restore them."
@@ -87,14 +89,19 @@ def can_run_flat(model: Any) -> bool:
 
 def check_config(config: Any, wanted: str) -> None:
     """Refuse what would train on another task than the class `wanted`, or with another loss."""
+    name = config.name_or_path
+    refused = _UNSHARDABLE
     if wanted in _KINDS:  # With any other class, the task is the caller's own.
         _require_kind(config, wanted)
-    if reason := _REFUSED.get(config.model_type):
-        raise UserError(
-            f"{config.name_or_path} is of type {config.model_type}, {reason}. Pass another --model."
-        )
-    _refuse_switches(config, wanted)
+        _refuse_switches(config, wanted)
+        refused = _UNSHARDABLE | _REFUSED
+    if reason := refused.get(config.model_type):
+        raise UserError(f"{name} is of type {config.model_type}, {reason}. Pass another --model.")
     for part in (config, config.get_text_config()):
+        if getattr(part, "quantization_config", None):
+            raise UserError(
+                f"{name} has a quantization_config, so its weights are quantized. {UNQUANTIZE}"
+            )
         for switch, rate in list(vars(part).items()):
             if "layerdrop" in switch and rate:
                 say(f"{switch} is set to 0, since all ranks must run the same layers.")
@@ -117,10 +124,6 @@ def _require_kind(config: Any, wanted: str) -> None:
 def _refuse_switches(config: Any, wanted: str) -> None:
     name = config.name_or_path
     text_config = config.get_text_config()
-    if any(getattr(part, "quantization_config", None) for part in (config, text_config)):
-        raise UserError(
-            f"{name} has a quantization_config, so its weights are quantized. {UNQUANTIZE}"
-        )
     must_be_off = {
         "output_router_logits": "its balancing loss would depend on how ranks share a batch",
         "z_loss_coefficient": "these scripts do not add that loss",

@@ -95,18 +95,22 @@ def _from_logits(model: Any, batch: Batch, inputs: dict[str, Any]) -> Loss:
 
 def target_logits(model: Any, batch: Batch, **inputs: Any) -> Tensor:
     """The model's own logits in fp32, with one row for each of `batch.targets`."""
-    # It gets what its own collator would give it: a whole mask, and its padding token.
+    if model.main_input_name == "input_ids" and "inputs_embeds" not in inputs:
+        inputs |= _as_its_collator_gives(model, batch, inputs.get("input_ids", batch.input_ids))
+    logits = model(**inputs | _flat_inputs(batch)).logits
+    if logits.ndim != 3:
+        raise UserError("this model has no logits for each token. Write a summed_loss of your own.")
+    length = inputs.get("decoder_input_ids", batch.input_ids).shape[1]  # Some models pad further.
+    return logits[:, :length].flatten(0, 1).index_select(0, batch.positions).float()
+
+
+def _as_its_collator_gives(model: Any, batch: Batch, input_ids: Tensor) -> dict[str, Tensor]:
+    """With a whole mask, and the model's own padding token."""
     real = batch.attention_mask
     if real is None or batch.position_ids is not None:
         real = torch.ones_like(batch.input_ids, dtype=torch.bool)
     padding = max(0, getattr(model.config.get_text_config(), "pad_token_id", None) or 0)
-    inputs["input_ids"] = inputs.get("input_ids", batch.input_ids).where(real, padding)
-    inputs["attention_mask"] = real.long()
-    logits = model(**inputs | _flat_inputs(batch)).logits
-    if logits.ndim != 3:
-        raise UserError("this model has no logits for each token. Write a summed_loss of your own.")
-    length = inputs.get("decoder_input_ids", real).shape[1]  # Some models pad further.
-    return logits[:, :length].flatten(0, 1).index_select(0, batch.positions).float()
+    return {"input_ids": input_ids.where(real, padding), "attention_mask": real.long()}
 
 
 def log_probabilities(model: Any, batch: Batch) -> Tensor:
