@@ -39,6 +39,7 @@ from samples import (
     chat_model,
     edited_copy,
     edited_weights,
+    saved,
     tiny_model,
 )
 from utils.errors import UserError
@@ -349,6 +350,20 @@ def test_an_export_is_its_source_with_new_weights_on_any_ranks(lab):
 
     export_checkpoint(at(out, 2), wide := lab.new_path(), dtype=torch.float32)
     assert json.loads((wide / "config.json").read_text()) == config | {"torch_dtype": "float32"}
+
+
+def test_an_export_keeps_the_layers_of_sentence_transformers(lab):
+    source = shutil.copytree(lab.folder / "bert", lab.new_path())
+    modules = [{"path": path} for path in ("", "1_Pooling", "2_Dense", "3_Normalize", "../gpt2")]
+    files = {"modules.json": json.dumps(modules), "sentence_bert_config.json": "{}"}
+    files |= {"1_Pooling/config.json": "[1]", "2_Dense/model.safetensors": "its weights"}
+    for name, content in (files | {"4_Mine/config.json": "{}"}).items():
+        saved(source, name, content)
+    out = lab.run("bert", f"--model {source} --max-steps 0 --no-run_validation", ranks=1).out
+    export_checkpoint(at(out, 0), later := lab.new_path())
+    for folder in (out / "model", later):
+        assert {name: (folder / name).read_text() for name in files} == files
+        assert len(list(folder.glob("*/"))) == 2
 
 
 def test_a_new_template_changes_only_itself_and_the_stop_token(lab, tmp_path):

@@ -15,11 +15,13 @@ from huggingface_hub import snapshot_download
 from transformers import GenerationConfig
 
 import finetuning
+from utils.errors import UserError
 
 from . import hub
 
 Files = dict[str, bytes]
-# Of the config, the tokenizer, the processor and the licence. Nothing else in a folder is taken.
+# Of the config, the tokenizer, the processor, the licence and sentence-transformers. Nothing else
+# in a folder is taken.
 _NAMES = """
     config.json generation_config.json preprocessor_config.json processor_config.json
     video_preprocessor_config.json chat_template.jinja chat_template.json
@@ -28,7 +30,10 @@ _NAMES = """
     tokenizer.model tokenizer.model.v? spiece.model spm.model sentencepiece.model
     sentencepiece.bpe.model source.spm target.spm target_vocab.json tiktoken.model *.tiktoken
     LICEN[SC]E LICEN[SC]E.* LICEN[SC]E[-_]* NOTICE NOTICE.* USE_POLICY.md
+    modules.json config_sentence_transformers.json sentence_*_config.json
 """.split()  # noqa: SIM905
+# Of a layer that sentence-transformers puts after the model, in a folder such as 1_Pooling.
+_OF_A_MODULE = "config.json", "model.safetensors", "pytorch_model.bin"
 # These say how a file was loaded or last used, and not what the model is.
 _PASSING = {"_name_or_path", "dtype", "is_local", "local_files_only", "padding", "truncation"}
 
@@ -36,8 +41,9 @@ _PASSING = {"_name_or_path", "dtype", "is_local", "local_files_only", "padding",
 def fetch(name: str) -> None:
     """transformers downloads only the files that it reads. Offline, an export gets no more."""
     if revision := hub.hub_revision(name):
+        of_modules = [f"[1-9]_*/{file}" for file in _OF_A_MODULE]
         with suppress(OSError):
-            snapshot_download(name, revision=revision, allow_patterns=_NAMES)
+            snapshot_download(name, revision=revision, allow_patterns=_NAMES + of_modules)
 
 
 def read(folder: Path) -> Files:
@@ -46,7 +52,22 @@ def read(folder: Path) -> Files:
         name = path.relative_to(folder).as_posix()
         if path.is_file() and any(fnmatch(name, pattern) for pattern in _NAMES):
             files[name] = path.read_bytes()
+    for module in _module_folders(folder):
+        for path in filter(Path.is_file, (module / name for name in _OF_A_MODULE)):
+            files[f"{module.name}/{path.name}"] = path.read_bytes()
     return files
+
+
+def _module_folders(folder: Path) -> list[Path]:
+    """Those that sentence-transformers lists. Only a folder's own children can be among them."""
+    listing = folder / "modules.json"
+    if not listing.is_file():
+        return []
+    try:
+        listed = [module["path"] for module in json.loads(listing.read_text())]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{listing} is no list of modules with paths. Mend it.") from None
+    return [path for path in folder.iterdir() if path.name in listed]
 
 
 def write(files: Files, folder: Path) -> None:
