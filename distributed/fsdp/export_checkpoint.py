@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from torch.distributed.checkpoint import CheckpointException
 
 import finetuning
-from finetuning.models import hub, side_files
+from finetuning.models import hub, side_files, unused
 from finetuning.models.export import Export, skeleton_of
 from finetuning.models.stored import StoredWeights
 from finetuning.ranks import as_line, is_first, say, together
@@ -65,6 +65,8 @@ def _of_whole_model(checkpoint: Path) -> Export:
         )
     files = side_files.read(checkpoint)
     model = skeleton_of(hub.load_config(checkpoint)) if "config.json" in files else None
+    if model is not None:
+        unused.keep_from_checkpoint(model, checkpoint)
     return Export(model, stored.blanks, stored.read, files)
 
 

@@ -352,6 +352,38 @@ def test_an_export_is_its_source_with_new_weights_on_any_ranks(lab):
     assert json.loads((wide / "config.json").read_text()) == config | {"torch_dtype": "float32"}
 
 
+@pytest.mark.parametrize("flags", ["", LORA])
+def test_an_export_keeps_the_tensors_that_transformers_does_not_load(lab, flags):
+    """It reports the first, and hides the second. The copy of a tied head would be stale."""
+    extra = {"mtp.fc.weight": torch.rand(40, 90), "transformer.h.0.attn.bias": torch.ones(3) > 0}
+
+    def add(found):
+        return found | extra | {"lm_head.weight": found["transformer.wte.weight"].clone()}
+
+    source = edited_weights(lab, "gpt2", add)
+    flags += f" --model {source} --max-steps 1 --no-run_validation --export-shard-size 10KB"
+    out = lab.run("gpt2", flags).out
+    folders = [out / "model", lab.new_path()]
+    if LORA not in flags:
+        shutil.rmtree(source)
+        folders.append(lab.run("gpt2", f"{flags} --resume {at(out, 1)}").out / "model")
+    export_checkpoint(at(out, 1), folders[1], shard_size=10_000)
+    usual = load_file(lab.folder / "gpt2" / "model.safetensors")
+    for folder in folders:
+        places = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+        assert places.keys() == usual.keys() | extra.keys()
+        assert all(load_file(folder / places[name])[name].equal(extra[name]) for name in extra)
+
+
+def test_the_pooler_of_a_headless_bin_file_goes_on_with_the_export(lab):
+    source = shutil.copytree(lab.folder / "bert", lab.new_path())
+    stock = transformers.AutoModel.from_pretrained(source)
+    os.remove(source / "model.safetensors")
+    torch.save(stock.state_dict(), source / "pytorch_model.bin")
+    out = lab.run("bert", f"--model {source} --max-steps 0 --no-run_validation", ranks=1).out
+    assert exported(out)["bert.pooler.dense.weight"].equal(stock.pooler.dense.weight)
+
+
 def test_an_export_keeps_the_layers_of_sentence_transformers(lab):
     source = shutil.copytree(lab.folder / "bert", lab.new_path())
     modules = [{"path": path} for path in ("", "1_Pooling", "2_Dense", "3_Normalize", "../gpt2")]

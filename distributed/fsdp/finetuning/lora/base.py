@@ -16,6 +16,7 @@ from utils import adapters, quantization
 from utils.errors import UserError
 from utils.initialization import values_of
 
+from ..models import unused
 from ..models.deferring import load_deferred
 from ..models.hub import load_config
 from ..models.meta import modules_called_on_text
@@ -49,7 +50,8 @@ def open_base(config: Any, settings: dict[str, Any]) -> Any:
     failure = f"cannot load the base model {name}: {{}}. To export, name it with --base."
     with together(failure, catch=(OSError, ValueError, RuntimeError)):
         config = copy.deepcopy(config)
-        config.dtype = load_config(name, revision=settings["revision"]).dtype
+        source = load_config(name, revision=settings["revision"])
+        config.dtype = source.dtype
         model, _ = load_deferred(
             getattr(transformers, config.architectures[0]).from_pretrained,
             name,
@@ -58,6 +60,8 @@ def open_base(config: Any, settings: dict[str, Any]) -> Any:
             dtype="auto",
             use_kernels=False,
         )
+        if config.model_type == source.model_type:  # Not only the text part of its files.
+            unused.keep_from_source(model, settings["revision"])
     inject(model, settings)
     return model
 

@@ -20,7 +20,7 @@ from utils.errors import UserError
 from utils.initialization import derive_seed, empty_off_the_heap
 
 from ..ranks import is_first, together
-from . import side_files
+from . import side_files, unused
 
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # Of fp32's fraction.
 
@@ -42,8 +42,11 @@ class Export:
         blanks: Tensors = {}
         for names in groups:
             blanks |= converter.convert({name: converter.blanks[name] for name in names})
+        copied = {
+            name: tensor for name, tensor in unused.of(self.model).items() if name not in blanks
+        }
         split = split_state_dict_into_shards_factory(
-            blanks,
+            blanks | copied,
             get_storage_size=lambda tensor: tensor.nbytes,
             filename_pattern="model{suffix}.safetensors",
             max_shard_size=shard_size,
@@ -63,6 +66,9 @@ class Export:
             del tensors  # Or the next would be read while these are still held.
         with writing(folder):
             if is_first():
+                for name, tensor in copied.items():
+                    waiting[name] = tensor.contiguous().clone()  # Those of a .bin may share memory.
+                    _write_whole_files(waiting, split.filename_to_tensors, folder)
                 side_files.write(files, folder)
 
 

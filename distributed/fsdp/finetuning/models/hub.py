@@ -84,9 +84,11 @@ def _with_whole_message(load: Callable[..., Any], failure: str, **options: Any) 
         raise UserError(failure.replace("{}", cause)) from error
 
 
-def local_file(name: str, file: str) -> Path | None:
+def local_file(name: str, file: str, revision: str | None = None) -> Path | None:
     """One of a model's files, if it is on this node."""
-    path = Path(name, file) if _is_local(name) else try_to_load_from_cache(name, file)
+    path: object = Path(name, file)
+    if not _is_local(name):
+        path = try_to_load_from_cache(name, file, revision=revision)
     if isinstance(path, str | Path) and Path(path).exists():
         return Path(path)
     return None

@@ -18,7 +18,7 @@ from utils.errors import UserError
 from utils.initialization import defer, draw_fresh
 
 from ..ranks import local_rank, say, together
-from . import architectures, side_files
+from . import architectures, side_files, unused
 from .architectures import UNQUANTIZE
 from .attention import ATTENTION
 from .deferring import load_deferred
@@ -93,6 +93,7 @@ def open_model(
             model.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
     if is_checkpoint(name):
         _take_from_checkpoint(model, name)
+        unused.keep_from_checkpoint(model, name)
     elif shapes_only and not empty:
         _untie_as_in_the_files(model)
     architectures.check_model(model)
@@ -132,16 +133,19 @@ def _pretrained(
         **settings,
     )
     model, report = load_in_turns(name, load, failure=cannot_load(name))
-    for unused in sorted(report["unexpected_keys"]):
-        if re.search(r"scale(s|_inv)?$|_blocks$|\.q(weight|zeros)$", unused):
-            raise UserError(f"{name} holds quantized weights, as {unused} shows. {UNQUANTIZE}")
+    unknown = sorted(report["unexpected_keys"])
+    for weight in unknown:
+        if re.search(r"scale(s|_inv)?$|_blocks$|\.q(weight|zeros)$", weight):
+            raise UserError(f"{name} holds quantized weights, as {weight} shows. {UNQUANTIZE}")
     if missing := sorted(report["missing_keys"]):
-        _check_missing(model, missing, sorted(report["unexpected_keys"]), trained)
+        _check_missing(model, missing, unknown, trained)
     _widen_buffers(model, auto, config)
+    if model.config.model_type == config.model_type:  # Not only the text part of its files.
+        unused.keep_from_source(model)
     return model, missing
 
 
-def _check_missing(model: Any, missing: list[str], unused: list[str], trained: Trained) -> None:
+def _check_missing(model: Any, missing: list[str], unknown: list[str], trained: Trained) -> None:
     """A fresh head is fine. Fresh layers would pass for a pretrained model, and be none."""
     name = model.config.name_or_path
     blocks = architectures.find_blocks(model)
@@ -151,7 +155,7 @@ def _check_missing(model: Any, missing: list[str], unused: list[str], trained: T
     for weight in missing:
         owner = weight.rpartition(".")[0]
         if owner in live and model.get_submodule(owner) in needed and not trained.may_start_fresh:
-            instead = f", and has unknown weights such as {unused[0]}" if unused else ""
+            instead = f", and has unknown weights such as {unknown[0]}" if unknown else ""
             raise UserError(
                 f"{name} lacks {weight}{instead}. Save the model with save_pretrained, outside "
                 "of any wrapper, or pass --from-scratch."

@@ -16,7 +16,7 @@ from utils.checkpoint import Tensors, TrainState
 from utils.errors import UserError
 from utils.fsdp1 import plain_name
 
-from ..models import side_files
+from ..models import side_files, unused
 from ..ranks import gather, host_group, is_first, together
 from . import checkpoints, folder
 from .checkpoints import Manifest
@@ -138,6 +138,8 @@ class Saver:
         files = self._files
         if self._state.trained_only:
             files = files | finetuning.lora.files_of(self._state.model)
+        elif is_first():
+            files = files | unused.files_for_checkpoint(self._state.model)
         try:
             with together(group=self._group):
                 self._lock.require_held()

@@ -15,6 +15,7 @@ from utils.gradients import own_weights
 from utils.initialization import materializer
 from utils.ranks import make_mesh
 
+from ..models import unused
 from ..models.architectures import OUR_ATTENTION, count_values, has_adapters, predicts_tokens
 from ..models.cpu import tune_for_cpu
 from ..models.head import chunked_head
@@ -182,4 +183,5 @@ def export_bytes(model: nn.Module, args: Flags, source_dtype: torch.dtype) -> in
     size = apart * (args.export_dtype or torch.float32).itemsize
     if args.merge:
         size += (count_values(model) - apart) * (args.export_dtype or source_dtype).itemsize
+        size += sum(tensor.nbytes for tensor in unused.of(model).values())
     return size
