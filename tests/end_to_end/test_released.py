@@ -95,6 +95,14 @@ def test_a_released_run_goes_on_with_its_own_rows_length_and_rate(lab, name):
         assert {tensor.dtype for tensor in exported(out).values()} == {torch.float32}
 
 
+def test_a_released_qlora_run_s_adapter_names_the_layers_that_it_quantized(lab):
+    out = _copy_of(lab, "2.0-t5-qlora")
+    source = RUNS / "inputs" / "models" / "t5"
+    export_checkpoint(at(out, 2), adapter := lab.new_path(), adapter=True, base=str(source))
+    layers = json.loads((adapter / "base_quantization.json").read_text())["nf4"]
+    assert len(layers) == 16 and "encoder.block.0.layer.1.DenseReluDense.wo" in layers
+
+
 def test_a_released_run_s_data_may_move_after_its_first_resume(lab):
     out = _copy_of(lab, "t5")
     resume(out, family="t5", keeps=False).ok()

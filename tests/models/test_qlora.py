@@ -1,6 +1,7 @@
 """A base in 4 bits, adapters as models, and the rows of new tokens."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -12,7 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from export_checkpoint import export_checkpoint
-from harness import before_each_step, losses, on_ranks, patch, read_log
+from harness import ROOT, before_each_step, losses, on_ranks, patch, read_log
 from reference import AUTO, local, stock_loss, watch
 from runs import RUN, at, exported, resume, unbroken
 from samples import LORA, PLAIN, chat, chat_model, edited_weights, tiny_model
@@ -86,14 +87,28 @@ def test_any_ranks_equal_peft_on_the_dequantized_base(lab, ranks, flags):
     assert "in 4 bits (nf4), but for transformer.wte" in run.output
 
 
-def test_qlora_resumes_on_other_ranks_and_exports_onto_the_original_base(lab, family):
+def _loaded_as_the_docs_show(family, adapter):
+    page = (ROOT / "docs" / "lora-and-exports.md").read_text()
+    (code,) = [x for x in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "nf4" in x]
+    code = code.replace("AutoModelForCausalLM", AUTO[family].__name__)
+    names = {"peft": peft, "transformers": transformers}
+    base = json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]
+    code = code.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", base)
+    exec(code.replace("runs/mine/adapter", str(adapter)), names)
+    # Or on some CPUs, bitsandbytes would take a kernel that computes in bf16.
+    return names["model"].train()
+
+
+def test_qlora_resumes_on_other_ranks_and_exports_the_model_that_it_scored(lab, family):
     whole = unbroken(lab, family, f"{QLORA} --save-every 3")
     out = lab.new_path()
     resume(at(whole, 3), f"--output-dir {out}", family, ranks=3, keeps=False).ok()
     assert losses(out) == pytest.approx(losses(whole)[3:], abs=1e-4)
-    adapted = peft.PeftModel.from_pretrained(
-        AUTO[family].from_pretrained(lab.folder / family), whole / "adapter"
-    )
+    for export in ("model", "adapter"):
+        again = lab.train(family, f"--model {whole / export} --eval-only", ranks=1).out
+        wanted = read_log(whole, "eval")[0]["loss"]
+        assert read_log(again, "eval")[0]["loss"] == pytest.approx(wanted, abs=1e-5)
+    adapted = _loaded_as_the_docs_show(family, whole / "adapter")
     merged = AUTO[family].from_pretrained(whole / "model")
     logits = [model(input_ids=IDS, labels=IDS).logits for model in (adapted, merged)]
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
@@ -149,7 +164,10 @@ def test_lora_teaches_a_base_to_write_a_stop_token_that_it_never_saw(lab, tmp_pa
     export_checkpoint(at(run.out, 12), later := lab.new_path())
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.out / "adapter")
     asked = tokenizer("u:a<end>\na:y", return_tensors="pt")
-    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(run.out / "adapter")(**asked).logits
+    if "nf4" in flags:
+        adapted = _loaded_as_the_docs_show("gpt2", run.out / "adapter")(**asked).logits
+    else:
+        adapted = peft.AutoPeftModelForCausalLM.from_pretrained(run.out / "adapter")(**asked).logits
     assert tokenizer.decode(adapted[0, -1].argmax()) == "<end>"
     for folder in (run.out / "model", later):
         logits = AUTO["gpt2"].from_pretrained(folder)(**asked).logits

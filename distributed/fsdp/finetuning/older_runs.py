@@ -8,6 +8,7 @@ change one of today's rules, move the old one here.
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from datetime import date
 from pathlib import Path
@@ -18,6 +19,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from safetensors import safe_open
 
+import finetuning
+from utils import adapters
 from utils.checkpoint import FULL_FILE, SafeReader
 from utils.errors import UserError
 
@@ -106,8 +109,20 @@ def unused_tensors(folder: Path) -> set[str]:
     else:
         names = SafeReader(folder).tensors
     trained = {name.rpartition(".")[0] for name in names if name.startswith("optimizer.")}
-    adapters = [name for name in names if name.startswith("model.") and ".lora_" in name]
-    return {name for name in adapters if name.replace("model", "optimizer", 1) not in trained}
+    of_lora = [name for name in names if name.startswith("model.") and ".lora_" in name]
+    return {name for name in of_lora if name.replace("model", "optimizer", 1) not in trained}
+
+
+def quantized_layers(model: Any) -> list[str]:
+    """Up to version 2.0, they were not recorded, and T5's `wo` was among them."""
+    times_used = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    return [
+        adapters.plain_layer_name(name)
+        for name in finetuning.lora.linear_layers(model)
+        if not adapters.is_adapter(name)
+        and "token_adapter" not in name
+        and times_used[model.get_submodule(name).weight] == 1
+    ]
 
 
 # How they chose.

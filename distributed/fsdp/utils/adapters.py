@@ -59,6 +59,11 @@ def plain_name(name: str) -> str:
     return name.replace(".token_adapter.", ".").replace(".base_layer.", ".")
 
 
+def plain_layer_name(name: str) -> str:
+    """The same for a layer."""
+    return plain_name(f"{name}.").removesuffix(".")
+
+
 def parts_of(layers: dict[str, Any], name: str) -> list[str]:
     """`name` and, if that weight is adapted, the names of its adapter's matrices."""
     layer = name.removesuffix(".base_layer.weight")

@@ -27,8 +27,16 @@ class NF4Linear(nn.Module):
 
     weight = None  # Some models look whether there is one, to learn its type.
 
-    def __init__(self, in_features: int, out_features: int, bias: nn.Parameter | None):
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: nn.Parameter | None,
+        *,
+        was_transposed: bool = False,
+    ):
         super().__init__()
+        self._was_transposed = was_transposed
         self.in_features = in_features
         self.out_features = out_features
         blocks = math.ceil(in_features * out_features / _BLOCK)
@@ -40,6 +48,17 @@ class NF4Linear(nn.Module):
         shape = self.out_features, self.in_features
         output = _Product.apply(input, self.codes, self.scales, shape)
         return output if self.bias is None else output + self.bias
+
+    def weight_of(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """From its whole parameters: in fp32, and laid out as in the layer that it replaced."""
+        shape = self.out_features, self.in_features
+        weight = _dequantized(codes, scales, shape, codes.new_empty(0, dtype=torch.float32))
+        return weight.T if self._was_transposed else weight
+
+    def blank_weight(self) -> Tensor:
+        """The shape and type of what `weight_of` gives, on the meta device."""
+        weight = torch.empty(self.out_features, self.in_features, device="meta")
+        return weight.T if self._was_transposed else weight
 
 
 def _bytes_on_meta(*shape: int) -> nn.Parameter:
@@ -94,12 +113,16 @@ def quantize(model: nn.Module, names: Iterable[str], device: torch.device) -> No
             raise UserError(f"{name} is trained, so it cannot be quantized. Freeze it.")
         transposed = not isinstance(layer, nn.Linear)  # As transformers' Conv1D is.
         out_features, in_features = (layer.weight.T if transposed else layer.weight).shape
-        replacement = NF4Linear(in_features, out_features, layer.bias)
+        replacement = NF4Linear(in_features, out_features, layer.bias, was_transposed=transposed)
         if isinstance(layer.weight, DeferredWeight) or not layer.weight.is_meta:
             read = _reader(layer.weight, device, transposed=transposed)
             defer(replacement.codes, read=partial(read, "codes"))
             defer(replacement.scales, read=partial(read, "scales"))
         model.set_submodule(name, replacement)
+
+
+def quantized_layers(model: nn.Module) -> dict[str, NF4Linear]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, NF4Linear)}
 
 
 def _reader(weight: Tensor, device: torch.device, *, transposed: bool) -> Callable[[str], Tensor]:

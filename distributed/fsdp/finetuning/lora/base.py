@@ -1,47 +1,25 @@
-"""The frozen model under the adapters: quantize it, open it again, and tell it from any other."""
+"""The frozen model under the adapters: open it again, and tell it from any other."""
 
 import copy
 import hashlib
 import zlib
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from utils import adapters, quantization
-from utils.errors import UserError
 from utils.initialization import values_of
 
 from ..models import unused
 from ..models.deferring import load_deferred
 from ..models.hub import load_config
-from ..models.meta import modules_called_on_text
 from ..ranks import gather, together
 from .files import settings_of
 from .layers import inject
-from .targets import linear_layers
-
-
-def quantize_base(model: Any, device: torch.device) -> None:
-    """The frozen linear layers, but for the head and any that shares its weight."""
-    times_used = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
-    names = [name for name in linear_layers(model) if not adapters.is_adapter(name)]
-    names = [name for name in names if times_used[model.get_submodule(name).weight] == 1]
-    quantization.quantize(model, [name for name in names if "token_adapter" not in name], device)
-    try:
-        modules_called_on_text(model)
-    except AttributeError:
-        raise UserError(
-            f"{type(model).__name__} reads its linear layers' weights itself. Drop --quantize."
-        ) from None
-
-
-def is_quantized(model: nn.Module) -> bool:
-    return any(isinstance(module, quantization.NF4Linear) for module in model.modules())
 
 
 def open_base(config: Any, settings: dict[str, Any]) -> Any:
@@ -70,7 +48,7 @@ def identify(model: Any) -> dict[str, Any]:
     """What a checkpoint of adapters alone depends on. All ranks call this, before sharding."""
     (config,) = model.peft_config.values()
     about = {"rank": config.r, "alpha": config.lora_alpha}
-    if is_quantized(model):
+    if quantization.quantized_layers(model):
         about["quantized"] = "nf4"
         model = open_base(model.config, settings_of(model))
     frozen = [weight for name, weight in model.named_parameters() if not adapters.is_adapter(name)]

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from utils import adapters
+from utils import adapters, quantization
 from utils.checkpoint import Tensors, without_aliases, write_tensors
 from utils.errors import UserError
 from utils.initialization import values_of
@@ -18,8 +19,9 @@ from ..models.export import Export, narrowed, writing
 from ..models.stored import read_weights
 from ..ranks import is_first
 from ..run.resuming import identity_of
-from .base import identify, is_quantized, open_base
-from .files import files_of, name_in_peft, read_settings, settings_of
+from .base import identify, open_base
+from .files import files_of, name_in_peft, read_settings
+from .quantizing import quantize_base, recorded_layers
 
 
 def write_adapter(export: Export, folder: Path, dtype: torch.dtype | None) -> None:
@@ -39,10 +41,7 @@ def write_adapter(export: Export, folder: Path, dtype: torch.dtype | None) -> No
 
 def merged(export: Export) -> Export:
     """The model as it would be without peft, with each adapter's update added to its weight."""
-    if is_quantized(export.model):  # The adapter goes onto the original.
-        base = open_base(export.model.config, settings_of(export.model))
-        trained = export.read(list(filter(adapters.is_adapter, export.stored)))
-        export = _onto_base(base, trained, export.files)
+    export = _dequantized(export)
     layers = adapters.lora_layers(export.model)
     own_names = {
         adapters.plain_name(name): name for name in export.stored if not adapters.is_adapter(name)
@@ -56,6 +55,32 @@ def merged(export: Export) -> Export:
         return {name: adapters.merged_weight(layers, own_names[name], tensors) for name in names}
 
     stored = {name: export.stored[own] for name, own in own_names.items()}
+    return replace(export, stored=stored, read=read)
+
+
+def _dequantized(export: Export) -> Export:
+    """With the weights that the adapters were trained on, and whose errors they make up for."""
+    layers = {
+        f"{name}.weight": one for name, one in quantization.quantized_layers(export.model).items()
+    }
+
+    def parts_of(name: str) -> list[str]:
+        layer = name.removesuffix(".weight")
+        return [f"{layer}.codes", f"{layer}.scales"] if name in layers else [name]
+
+    def whole(name: str, tensors: Tensors) -> Tensor:
+        parts = [tensors[part] for part in parts_of(name)]
+        return layers[name].weight_of(*parts) if name in layers else parts[0]
+
+    def read(names: list[str]) -> Tensors:
+        tensors = export.read([part for name in names for part in parts_of(name)])
+        return {name: whole(name, tensors) for name in names if is_first()}
+
+    weights = {part: name for name in layers for part in parts_of(name)}
+    stored = {}
+    for part, tensor in export.stored.items():
+        name = weights.get(part, part)
+        stored[name] = layers[name].blank_weight() if name in layers else tensor
     return replace(export, stored=stored, read=read)
 
 
@@ -79,10 +104,12 @@ def _export_of(checkpoint: Path, base: str | None) -> Export:
     model = open_base(hub.load_config(checkpoint), settings)
     now = identify(model)
     saved = dict(identity_of(checkpoint, now={"LoRA": now})["LoRA"])
-    saved.pop("quantized", None)  # An export takes the base as it was before that.
+    saved.pop("quantized", None)  # `model` is not yet.
     if saved != now:
         name = settings["base_model_name_or_path"]
         raise UserError(f"{name} is not the model that {checkpoint} adapts. Name that with --base.")
+    if layers := recorded_layers(checkpoint, model):
+        quantize_base(model, layers, torch.device("cpu"))
     return _onto_base(model, read_weights(checkpoint), side_files.read(checkpoint))
 
 

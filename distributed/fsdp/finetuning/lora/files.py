@@ -5,7 +5,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from utils import adapters, quantization
+
 from ..ranks import together
+
+_QUANTIZATION = "base_quantization.json"  # Of a key of ours in its own file, peft would warn.
 
 
 def read_settings(folder: str | Path) -> dict[str, Any]:
@@ -16,6 +20,16 @@ def read_settings(folder: str | Path) -> dict[str, Any]:
         if not (settings.get("r") and settings.get("base_model_name_or_path")):
             raise ValueError("it needs LoRA's r, and a base_model_name_or_path")
     return settings
+
+
+def read_quantized_layers(folder: str | Path) -> list[str] | None:
+    """Those of the base, if the adapter was trained on one in 4 bits. Every rank makes the call."""
+    path = Path(folder, _QUANTIZATION)
+    layers = None
+    with together(f"cannot read {path}: {{}}. Mend it.", catch=Exception):
+        if path.exists():
+            layers = list(json.loads(path.read_text())["nf4"])
+    return layers
 
 
 def base_of(folder: str) -> str:
@@ -35,7 +49,10 @@ def settings_of(model: Any) -> dict[str, Any]:
 
 def files_of(model: Any) -> dict[str, bytes]:
     """What goes beside the adapter's weights, in a checkpoint or an export."""
-    return {"adapter_config.json": json.dumps(settings_of(model), indent=2).encode()}
+    files = {"adapter_config.json": settings_of(model)}
+    if layers := quantization.quantized_layers(model):
+        files[_QUANTIZATION] = {"nf4": list(map(adapters.plain_layer_name, layers))}
+    return {name: json.dumps(entries, indent=2).encode() for name, entries in files.items()}
 
 
 def name_in_peft(name: str) -> str:

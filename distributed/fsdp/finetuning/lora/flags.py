@@ -8,13 +8,13 @@ from typing import Any
 from utils.errors import UserError
 
 from ..models.hub import holds_adapter, is_checkpoint
-from .files import read_settings
+from .files import read_quantized_layers, read_settings
 
 _LEARNING_RATE = 5e-4  # docs/performance.md has the sweep.
 
 
 def settle(model: str, given: dict[str, Any], defaults: dict[str, Any]) -> None:
-    """Change the `defaults` to LoRA's. An adapter as `model` is trained on, and gives its rank."""
+    """Change the `defaults` to LoRA's. An adapter as `model` brings its rank and quantization."""
     defaults["lr"] = _LEARNING_RATE
     if is_checkpoint(model) or not holds_adapter(model):
         return
@@ -22,6 +22,8 @@ def settle(model: str, given: dict[str, Any], defaults: dict[str, Any]) -> None:
     if given.get("lora_rank", rank) != rank or {"lora_alpha", "lora_targets"} & given.keys():
         raise UserError(f"{model} is an adapter, which has its own shape. Drop the --lora flags.")
     given["lora_rank"] = rank
+    if read_quantized_layers(model):
+        given["quantize"] = "nf4"
 
 
 def conflicts(args: Namespace) -> Iterator[tuple[str, ...]]:

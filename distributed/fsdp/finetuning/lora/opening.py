@@ -13,9 +13,9 @@ from ..data import Splits
 from ..models.hub import holds_adapter
 from ..models.tokenizer import never_seen
 from ..ranks import say
-from .base import quantize_base
-from .files import read_settings
+from .files import read_quantized_layers, read_settings
 from .layers import add_lora, load_adapter, train_tokens
+from .quantizing import layers_of_load_in_4bit, quantize_base, recorded_layers
 
 
 class Settings(NamedTuple):
@@ -30,16 +30,27 @@ class Settings(NamedTuple):
         return cls(args.lora_rank, args.lora_alpha, args.lora_targets, quantize_on=device)
 
 
-def adapt(model: Any, name: str, settings: Settings | None, *, lacking: Sequence[str]) -> None:
+def adapt(
+    model: Any,
+    name: str,
+    settings: Settings | None,
+    *,
+    lacking: Sequence[str],
+    resumed: Path | None,
+) -> None:
     """Add the adapter in the folder `name`, or else new ones. The files have no `lacking`."""
     if lacking:
         raise UserError(f"{name} lacks {lacking[0]}, which LoRA would not train. Drop --lora-rank.")
+    device = settings.quantize_on if settings else None
+    if settings is None and read_quantized_layers(name):  # No flag has chosen a device.
+        device = torch.device("cpu")
+    usual_layers = layers_of_load_in_4bit(model) if device else []
     if holds_adapter(name):
         load_adapter(model, name, read_settings(name))
     elif settings:
         add_lora(model, settings.rank, settings.alpha, settings.targets)
-    if settings and settings.quantize_on:
-        quantize_base(model, settings.quantize_on)
+    if device:
+        quantize_base(model, recorded_layers(resumed or name, model) or usual_layers, device)
 
 
 def train_new_tokens(

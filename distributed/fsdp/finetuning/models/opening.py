@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from logging.handlers import BufferingHandler
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -42,9 +43,7 @@ class Trained(NamedTuple):
 
     lora: "finetuning.lora.Settings | None" = None
     freeze: Sequence[str] | None = None
-    may_start_fresh: bool = (
-        False  # Even layers that the files lack, as a checkpoint will fill them.
-    )
+    resumed: Path | None = None  # The checkpoint that will fill them, and that has their form.
 
 
 def open_model(
@@ -102,7 +101,7 @@ def open_model(
     model.config.dtype = source.dtype or model.config.dtype  # The export's, by default.
 
     if trained.lora or name != given:
-        finetuning.lora.adapt(model, given, trained.lora, lacking=missing)
+        finetuning.lora.adapt(model, given, trained.lora, lacking=missing, resumed=trained.resumed)
     for pattern in trained.freeze or ():
         freeze(model, pattern)
     if not any(weight.requires_grad for weight in model.parameters()):
@@ -154,7 +153,7 @@ def _check_missing(model: Any, missing: list[str], unknown: list[str], trained: 
     live = modules_called_on_text(model)
     for weight in missing:
         owner = weight.rpartition(".")[0]
-        if owner in live and model.get_submodule(owner) in needed and not trained.may_start_fresh:
+        if owner in live and model.get_submodule(owner) in needed and not trained.resumed:
             instead = f", and has unknown weights such as {unknown[0]}" if unknown else ""
             raise UserError(
                 f"{name} lacks {weight}{instead}. Save the model with save_pretrained, outside "

@@ -244,7 +244,7 @@ class Flags:
     @property
     def trained(self) -> Trained:
         lora = finetuning.lora.Settings.of(self) if self.lora_rank else None
-        return Trained(lora, self.freeze, may_start_fresh=bool(self.checkpoint))
+        return Trained(lora, self.freeze, resumed=self.checkpoint)
 
     @property
     def saves_trained_only(self) -> bool:

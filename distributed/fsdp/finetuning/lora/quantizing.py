@@ -1,0 +1,60 @@
+"""Which of the frozen layers are held in 4 bits. Checkpoints and adapters record their names."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+import finetuning
+from utils import adapters, quantization
+from utils.errors import UserError
+
+from ..models.hub import is_checkpoint
+from ..models.meta import modules_called_on_text
+from ..run.checkpoints import read_manifest
+from .files import read_quantized_layers
+from .targets import linear_layers
+
+
+def layers_of_load_in_4bit(model: Any) -> list[str]:
+    """Those that transformers would quantize, and that run on text. `model` has no adapters yet."""
+    in_fp32 = model._keep_in_fp32_modules  # Such as T5's `wo`. The list has no public name.
+    spared = HfQuantizer.get_modules_to_not_convert(model, keep_in_fp32_modules=in_fp32)
+    layers = {name: model.get_submodule(name) for name in linear_layers(model)}
+    plain = [name for name in layers if type(layers[name]) in (nn.Linear, Conv1D)]
+    return [name for name in plain if should_convert_module(name, spared)]
+
+
+def recorded_layers(folder: Path | str, model: Any) -> list[str] | None:
+    """None unless `folder` is a checkpoint or an adapter whose base was quantized."""
+    layers = read_quantized_layers(folder)
+    if layers is None and is_checkpoint(folder):
+        identity = (read_manifest(Path(folder)) or {})["run"]
+        if "quantized" in (identity.get("LoRA") or ()):
+            return finetuning.older_runs.quantized_layers(model)
+    return layers
+
+
+def quantize_base(model: Any, layers: list[str], device: torch.device) -> None:
+    """`model` has its adapters, and `layers` are named as they were before."""
+    kind = type(model).__name__
+    if not layers:
+        raise UserError(f"{kind} has no layer that load_in_4bit would quantize. Drop --quantize.")
+    linear = [name for name, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D)]
+    places = {adapters.plain_layer_name(name): name for name in linear}
+    if unknown := set(layers) - places.keys():
+        raise UserError(
+            f"{min(unknown)} was quantized in training, and this {kind} has no such linear layer. "
+            "Name the base that was trained."
+        )
+    quantization.quantize(model, [places[name] for name in layers], device)
+    try:
+        modules_called_on_text(model)
+    except AttributeError:
+        raise UserError(
+            f"{kind} reads its linear layers' weights itself. Drop --quantize."
+        ) from None
