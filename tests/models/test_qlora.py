@@ -201,6 +201,33 @@ def test_an_adapter_of_peft_s_own_is_scored_and_trained_further(lab):
     lab.attempt("gpt2", f"--model {folder} --lora-rank 4").refused("its own shape")
 
 
+def _adapter_of_peft(base, auto=AUTO["gpt2"], **settings):
+    config = peft.LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM", **settings)
+    return peft.get_peft_model(auto.from_pretrained(base), config)
+
+
+def test_an_adapter_on_the_head_trains_on_unless_its_copy_of_the_head_has_changed(lab):
+    base = tiny_model(lab, "llama", num_hidden_layers=1)
+    theirs = _adapter_of_peft(base, target_modules=["lm_head", "up_proj"])
+    theirs.save_pretrained(folder := lab.new_path(), save_embedding_layers=True)
+    run = lab.run("gpt2", f"--model {folder} --max-steps 1", probe=watch)
+    wanted = stock_loss(theirs, [x for steps in run.results for x in steps[0]["examples"]])
+    assert losses(run.out) == pytest.approx([wanted.item()], abs=1e-5)
+    ours = peft.AutoPeftModelForCausalLM.from_pretrained(run.out / "adapter")(IDS).logits
+    torch.testing.assert_close(AUTO["gpt2"].from_pretrained(run.out / "model")(IDS).logits, ours)
+
+    theirs.get_output_embeddings().base_layer.weight.data[3, 3] += 1
+    theirs.save_pretrained(folder := lab.new_path(), save_embedding_layers=True)
+    lab.attempt("gpt2", f"--model {folder}").refused("lm_head", "Merge it first")
+
+
+@pytest.mark.parametrize("settings", [{"modules_to_save": ["ln_f"]}, {"use_dora": True}])
+def test_an_adapter_that_is_not_plain_lora_must_be_merged_first(lab, settings):
+    theirs = _adapter_of_peft(lab.folder / "gpt2", fan_in_fan_out=True, **settings)
+    theirs.save_pretrained(folder := lab.new_path())
+    lab.attempt("gpt2", f"--model {folder}").refused(*settings, "Merge it first")
+
+
 def test_lora_alone_trains_a_mamba(lab):
     folder = tiny_model(lab, "mamba", num_hidden_layers=1)
     run = lab.train("gpt2", f"--model {folder} {LORA} --max-steps 2")

@@ -24,9 +24,7 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
         if not _is_plain_lora(layer):
             raise UserError(f"only plain LoRA on linear layers can be merged, and {name} is not.")
         if uses[layer.base_layer.weight] > 1:
-            raise UserError(
-                f"{name} has a tied weight, so its adapter cannot be merged. Leave it out."
-            )
+            raise UserError(f"{name} has a tied weight, so its adapter cannot be merged.")
     return layers
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from utils import adapters, quantization
 from utils.errors import UserError
-from utils.initialization import DeferredWeight
+from utils.initialization import DeferredWeight, values_of
 
 from ..models.architectures import auto_class_name, predicts_tokens
 from ..models.hub import hub_revision
@@ -24,6 +24,15 @@ from .files import name_in_peft
 from .targets import choose_targets
 
 _PEFT_TASKS = {"AutoModelForCausalLM": "CAUSAL_LM", "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM"}
+# What these settings may be, if they are set at all.
+_OF_PLAIN_LORA: dict[str, list[Any]] = {
+    "peft_type": ["LORA"],
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian"],  # Others change the base, as PiSSA does.
+    "modules_to_save": [],
+    "use_dora": [],
+}
+_MERGE_FIRST = "Merge it first, with peft's merge_and_unload, and pass the result as --model."
 
 
 def import_peft() -> Any:
@@ -43,40 +52,59 @@ def add_lora(model: Any, rank: int, alpha: float | None, targets: Sequence[str] 
         "target_modules": choose_targets(model, targets or ()),
         "base_model_name_or_path": os.path.abspath(base) if os.path.isdir(base) else base,
         "revision": hub_revision(base),
-        # These tell AutoPeftModel which class to load the base with.
-        "auto_mapping": {
-            "base_model_class": type(model).__name__,
-            "parent_library": "transformers",
-        },
     }
-    if predicts_tokens(model):
-        settings["task_type"] = _PEFT_TASKS.get(auto_class_name(model.config) or "")
-    inject(model, settings)
+    try:
+        inject(model, settings | _how_to_load_the_base(model))
+    except UserError as error:
+        raise UserError(f"{error} Pass other --lora-targets.") from None
+
+
+def _how_to_load_the_base(model: Any) -> dict[str, Any]:
+    """For AutoPeftModel, which takes the Auto class of a task, and only without one the mapping."""
+    task = _PEFT_TASKS.get(auto_class_name(model.config) or "") if predicts_tokens(model) else None
+    mapping = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
+    return {"task_type": task, "auto_mapping": mapping}
 
 
 def load_adapter(model: Any, folder: str, settings: dict[str, Any]) -> None:
     """Go on from the adapter in `folder`, whose base `model` is."""
-    inject(model, settings)
+    try:
+        inject(model, settings | _how_to_load_the_base(model))
+    except UserError as error:
+        raise UserError(f"cannot train the adapter {folder}: {error} {_MERGE_FIRST}") from None
     failure = f"cannot load the adapter {folder}: {{}}. Save it with peft, as safetensors."
     with together(failure, catch=Exception), torch.no_grad():
         saved = load_file(Path(folder, "adapter_model.safetensors"))
         for name, weight in model.named_parameters():
             if adapters.is_adapter(name) and not weight.is_meta:
                 weight.data = saved.pop(name_in_peft(name)).float().view(weight.shape)
-        if saved and not next(model.parameters()).is_meta:
-            raise ValueError(f"{min(saved)} has no place in the model")
+        if _has_values(model) and (changed := _not_of_the_base(model, saved)):
+            raise UserError(f"{folder} holds a {changed[0]} that its base lacks. {_MERGE_FIRST}")
+
+
+def _not_of_the_base(model: Any, saved: dict[str, Tensor]) -> list[str]:
+    """With an adapter on the head or the embeddings, peft also saves a copy of their weights."""
+    weights = model.state_dict(keep_vars=True)
+    own = {adapters.plain_name(name): weight for name, weight in weights.items()}
+
+    def is_copy(name: str) -> bool:
+        weight = own.get(adapters.plain_name(name))
+        return weight is not None and values_of(weight).to(saved[name].dtype).equal(saved[name])
+
+    return [name for name in sorted(saved) if not is_copy(name)]
+
+
+def _has_values(model: Any) -> bool:
+    return any(not x.is_meta or isinstance(x, DeferredWeight) for x in model.parameters())
 
 
 def inject(model: Any, settings: dict[str, Any]) -> None:
     """Add the layers that an adapter_config.json describes to `model` itself."""
     peft = import_peft()
-    if settings.get("peft_type", "LORA") != "LORA" or settings.get("bias", "none") != "none":
-        raise UserError("only plain LoRA can be trained here. Merge this adapter with peft first.")
-    if settings.get("init_lora_weights", True) not in (True, False, "gaussian"):
-        raise UserError(
-            "this adapter has changed its base, as PiSSA does. Merge it with peft first."
-        )
-    has_values = any(not x.is_meta or isinstance(x, DeferredWeight) for x in model.parameters())
+    for name, plain in _OF_PLAIN_LORA.items():
+        if settings.get(name) and settings[name] not in plain:
+            raise UserError(f"its {name} is {settings[name]}, so it is not plain LoRA.")
+    has_values = _has_values(model)
     tokens = settings.get("trainable_token_indices")
     own = {"peft_type": "LORA", "inference_mode": False, "trainable_token_indices": None}
     own["megatron_config"] = None  # With it, peft would import any module that the file names.
@@ -86,9 +114,7 @@ def inject(model: Any, settings: dict[str, Any]) -> None:
             peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=not has_values)
         except ValueError as error:
             cause = textwrap.shorten(str(error), width=300)
-            raise UserError(
-                f"peft cannot adapt this model: {cause} Pass other --lora-targets."
-            ) from None
+            raise UserError(f"peft cannot adapt this model: {cause}") from None
     # What cannot be merged is refused now, and not after training.
     for layer in adapters.lora_layers(model).values():
         # peft moves an adapter to its layer's device, which is meta until the layer is read.
