@@ -89,14 +89,21 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def _auto_class(script: str, config: Any) -> Any:
+    """A model that also sees is released with its tower, and the script keeps that."""
+    if script == "gpt2" and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return _KINDS[script][0]
+
+
 def _build(script: str, family: str, folder: Path) -> str | None:
     """Returns why it cannot be built, if so."""
     make_tiny_model(script, folder)
     for name in ("config.json", "generation_config.json", "model.safetensors"):
         (folder / name).unlink(missing_ok=True)
-    auto = _KINDS[script][0]
     try:
         config = transformers.AutoConfig.for_model(family)
+        auto = _auto_class(script, config)
         config = type(config).from_dict(_shrunk(config.to_dict()))
         if script == "t5":  # As the tiny tokenizer has them.
             config.update({"decoder_start_token_id": 0, "pad_token_id": 0, "eos_token_id": 1})
@@ -137,7 +144,7 @@ def _stock_inputs(script: str, batch: Batch, padding: int) -> dict[str, torch.Te
 def _step_s_difference(
     script: str, folder: Path, out: Path, batches: list[Batch], gradients: Any
 ) -> str | None:
-    auto = _KINDS[script][0]
+    auto = _auto_class(script, transformers.AutoConfig.from_pretrained(folder))
     model = auto.from_pretrained(folder, dtype=torch.float32).train()
     loss = 0.0
     padding = max(0, getattr(model.config.get_text_config(), "pad_token_id", 0) or 0)
@@ -162,7 +169,7 @@ def _difference(script: str, folder: Path, batches: list[Batch], gradients: Any)
     assert any(batch.attention_mask is not None for batch in batches), "no batch is padded"
     if reason := _step_s_difference(script, folder, folder / "out", batches, gradients):
         return reason
-    auto = _KINDS[script][0]
+    auto = _auto_class(script, transformers.AutoConfig.from_pretrained(folder))
     model = auto.from_pretrained(folder, dtype=torch.float32)
 
     def logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
@@ -202,7 +209,7 @@ def _lora_s_difference(script: str, folder: Path) -> str | None:
     """Every adapter has had a gradient, and peft's result with them is the merged export's."""
     import peft
 
-    auto = _KINDS[script][0]
+    auto = _auto_class(script, transformers.AutoConfig.from_pretrained(folder))
     checkpoint = load_file(next(folder.glob("out/checkpoints/step-*/state.safetensors")))
     for name in checkpoint:
         if name.startswith("model.") and f"optimizer{name[5:]}.step" not in checkpoint:

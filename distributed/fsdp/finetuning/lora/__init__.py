@@ -2,7 +2,7 @@
 
 # isort: off
 from .flags import conflicts, settle
-from .files import base_of
+from .files import base_of, fits
 from .opening import Settings, adapt, train_new_tokens
 from .targets import describe, linear_layers
 from .base import identify

@@ -2,8 +2,12 @@
 
 import json
 import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+
+from safetensors.torch import load_file
+from torch import Tensor, nn
 
 from utils import adapters, quantization
 
@@ -34,6 +38,22 @@ def read_quantized_layers(folder: str | Path) -> list[str] | None:
 
 def base_of(folder: str) -> str:
     return read_settings(folder)["base_model_name_or_path"]
+
+
+def loading(folder: str) -> AbstractContextManager[None]:
+    failure = f"cannot load the adapter {folder}: {{}}. Save it with peft, as safetensors."
+    return together(failure, catch=Exception)
+
+
+def read_tensors(folder: str) -> dict[str, Tensor]:
+    return load_file(Path(folder, "adapter_model.safetensors"))
+
+
+def fits(folder: str, model: nn.Module) -> bool:
+    """Whether `model` has the layers that the adapter is for. Every rank makes the call."""
+    with loading(folder):
+        names = [adapters.plain_name(name) for name in read_tensors(folder) if ".lora_" in name]
+    return {name.partition(".lora_")[0] for name in names} <= dict(model.named_modules()).keys()
 
 
 def settings_of(model: Any) -> dict[str, Any]:

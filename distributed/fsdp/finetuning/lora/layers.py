@@ -5,22 +5,19 @@ import textwrap
 import warnings
 from collections.abc import Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from types import MethodType
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from utils import adapters, quantization
 from utils.errors import UserError
 from utils.initialization import DeferredWeight, values_of
 
-from ..models.architectures import auto_class_name, predicts_tokens
+from ..models.architectures import auto_class_name, class_with_towers, predicts_tokens
 from ..models.hub import hub_revision
-from ..ranks import together
-from .files import name_in_peft
+from .files import loading, name_in_peft, read_tensors
 from .targets import choose_targets
 
 _PEFT_TASKS = {"AutoModelForCausalLM": "CAUSAL_LM", "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM"}
@@ -61,7 +58,9 @@ def add_lora(model: Any, rank: int, alpha: float | None, targets: Sequence[str] 
 
 def _how_to_load_the_base(model: Any) -> dict[str, Any]:
     """For AutoPeftModel, which takes the Auto class of a task, and only without one the mapping."""
-    task = _PEFT_TASKS.get(auto_class_name(model.config) or "") if predicts_tokens(model) else None
+    task = None
+    if predicts_tokens(model) and not class_with_towers(model.config):
+        task = _PEFT_TASKS.get(auto_class_name(model.config) or "")
     mapping = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
     return {"task_type": task, "auto_mapping": mapping}
 
@@ -72,9 +71,8 @@ def load_adapter(model: Any, folder: str, settings: dict[str, Any]) -> None:
         inject(model, settings | _how_to_load_the_base(model))
     except UserError as error:
         raise UserError(f"cannot train the adapter {folder}: {error} {_MERGE_FIRST}") from None
-    failure = f"cannot load the adapter {folder}: {{}}. Save it with peft, as safetensors."
-    with together(failure, catch=Exception), torch.no_grad():
-        saved = load_file(Path(folder, "adapter_model.safetensors"))
+    with loading(folder), torch.no_grad():
+        saved = read_tensors(folder)
         for name, weight in model.named_parameters():
             if adapters.is_adapter(name) and not weight.is_meta:
                 weight.data = saved.pop(name_in_peft(name)).float().view(weight.shape)

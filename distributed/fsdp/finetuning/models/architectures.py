@@ -70,6 +70,15 @@ def auto_class_name(config: Any) -> str | None:
     return "AutoModelForMaskedLM" if masked else None
 
 
+def class_with_towers(config: Any) -> Any:
+    """The model's own class, if it also sees or hears and AutoModelForCausalLM would drop that."""
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if causal is None or causal.config_class is not config.sub_configs.get("text_config"):
+        return None
+    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    return whole if whole and whole.__name__ in (config.architectures or ()) else None
+
+
 def _causal_switch(config: Any) -> str | None:
     """The switch that makes an encoder causal, if it is on."""
     return next((name for name in ("is_decoder", "causal") if getattr(config, name, False)), None)

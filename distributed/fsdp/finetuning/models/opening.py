@@ -27,7 +27,9 @@ from .freezing import freeze
 from .head import use_chunked_loss
 from .hub import (
     cannot_load,
+    holds_adapter,
     is_checkpoint,
+    load_config,
     load_in_turns,
     local_file,
     read_config,
@@ -72,6 +74,7 @@ def open_model(
     config = read_config(name)
     config.update(config_changes)
     architectures.check_config(config, auto.__name__)
+    auto = _class_to_open(auto, config, given, trained.resumed)
     source = copy.deepcopy(config)
     settings = {}
     if config.model_type in architectures.OUR_ATTENTION:
@@ -109,6 +112,22 @@ def open_model(
     fuse_kernels(model)
     use_chunked_loss(model)
     return model
+
+
+def _class_to_open(auto: Any, config: Any, given: str, resumed: Path | None) -> Any:
+    """The source's own, whose names servers go by, unless what is trained on has other names."""
+    if auto is not transformers.AutoModelForCausalLM:
+        return auto
+    whole = architectures.class_with_towers(config)
+    if whole is None:
+        return auto
+    if resumed:
+        fits = load_config(resumed).model_type == config.model_type
+    elif holds_adapter(given):
+        fits = finetuning.lora.fits(given, _skeleton(whole, copy.deepcopy(config)))
+    else:
+        fits = True
+    return whole if fits else auto
 
 
 def _skeleton(auto: Any, config: Any, **settings: Any) -> Any:
