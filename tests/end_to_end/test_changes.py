@@ -30,6 +30,7 @@ from runs import (
     at,
 )
 from samples import (
+    LORA,
     PLAIN,
     chat,
     chat_model,
@@ -211,6 +212,29 @@ def test_dpo(lab):
     assert logged == pytest.approx([margin.mean().item() for margin in margins], abs=1e-4)
     assert logged[0] == 0 < logged[1] < logged[3]
     assert read_log(out, "eval")[0]["accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--quantize nf4",
+        pytest.param("--wrap size --min-params 40 --sharding grad-op", marks=pytest.mark.slow),
+        pytest.param("--fsdp-version 1 --activation-checkpointing", marks=pytest.mark.slow),
+    ],
+)
+def test_dpo_under_lora_starts_from_a_margin_of_0(lab, flags):
+    """A reference that followed the adapter would keep the margin there."""
+    rows = [{"prompt": x["summary"], "chosen": "yes", "rejected": "no!"} for x in lab.train_rows]
+    flags += " --train-data {0} --val-data {0} --max-steps 2".format(lab.write(rows[:8]))
+    model = chat_model(lab, PLAIN)
+    for _ in ("new adapters", "those of the first run"):
+        argv = lab.argv(
+            "gpt2", f"{flags} {LORA} --no-merge --model {model}", out := lab.new_path(), 2
+        )
+        _run(lab, "DPO, with a frozen reference model", argv, keeps=True)
+        first, second = (entry["margin"] for entry in read_log(out))
+        assert first == pytest.approx(0, abs=1e-6) and second > 0.01
+        model = out / "adapter"
 
 
 def _tracked(lab, title, probe):

@@ -5,6 +5,7 @@ from .flags import conflicts, settle
 from .files import base_of, fits
 from .opening import Settings, adapt, train_new_tokens
 from .targets import describe, linear_layers
+from .reference import WithoutAdapters
 from .base import identify
 from .files import files_of
 from .exporting import merged, write_adapter, writer_of

@@ -18,7 +18,7 @@ sys.excepthook = _report_uncaught  # Before the slow imports.
 from ..models.cpu import tune_for_cpu
 from .command import settle_flags_on_all_ranks
 from .flags import CausalFlags, Flags, SummaryFlags, flag
-from .job import Job, open_model_to_train, prepare, print_memory_plan, start
+from .job import Job, open_model_to_train, open_reference, prepare, print_memory_plan, start
 from .launching import launch, set_timeout, use_device
 from .metrics import Metrics, evaluate
 from .output import resume_and_open_output

@@ -1,6 +1,6 @@
 """The steps that the scripts share before sharding: flags, the model, and batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -10,11 +10,13 @@ from torch import nn
 
 import finetuning
 from utils.errors import UserError
+from utils.wrapping import select_units
 
 from .. import data, models
 from ..data import Batches, Splits
 from ..data.batching import MakeExample
 from ..models.architectures import length_switches
+from ..models.hub import holds_adapter
 from ..models.meta import meta_copy
 from ..ranks import say
 from .checkpoints import Manifest
@@ -52,6 +54,18 @@ def open_model_to_train(auto: Any, args: Flags, **config_changes: Any) -> Any:
         shapes_only=bool(args.dry_run),
         **config_changes,
     )
+
+
+def open_reference(auto: Any, model: nn.Module, args: Flags, shard: Callable[..., Any]) -> Any:
+    """`model` as the run began, frozen and without dropout. `shard` is the script's."""
+    if args.lora_rank and not holds_adapter(args.model):  # New adapters began with no effect.
+        return finetuning.lora.WithoutAdapters(model)
+    trained = args.trained if args.lora_rank else None
+    reference = models.open_model(
+        auto, args.model, seed=args.seed, empty=args.from_scratch, trained=trained
+    )
+    reference.requires_grad_(False)
+    return shard(reference, select_units(reference, models.find_blocks(reference)), args).eval()
 
 
 def print_memory_plan(model: nn.Module, units: list[nn.Module], args: Flags) -> None:

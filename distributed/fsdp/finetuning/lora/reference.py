@@ -1,0 +1,31 @@
+"""The base as a model of its own, without a second copy of its weights."""
+
+from typing import Any
+
+import torch
+
+
+class WithoutAdapters:
+    """Calls `model` with its adapters and its dropout off. Its outputs need no gradient."""
+
+    def __init__(self, model: Any):
+        self._model = model
+        self._layers = [one for one in model.modules() if hasattr(one, "_disable_adapters")]
+        self.config = model.config
+        self.main_input_name = model.main_input_name
+
+    def __call__(self, **inputs: Any) -> Any:
+        was_training = self._model.training
+        self._model.eval()
+        self._switch(off=True)
+        try:
+            with torch.no_grad():
+                return self._model(**inputs)
+        finally:
+            self._switch(off=False)
+            self._model.train(was_training)
+
+    def _switch(self, *, off: bool) -> None:
+        """peft's public switch also freezes the adapters, and FSDP notes that at its first call."""
+        for layer in self._layers:
+            layer._disable_adapters = off
