@@ -17,7 +17,7 @@ from utils.errors import UserError
 from utils.ranks import make_mesh
 
 from ..data import Batch
-from ..models import side_files
+from ..models import side_files, unused
 from ..models.flops import FlopCounter
 from ..ranks import gather, is_first, say, together
 from . import checkpoints, folder
@@ -132,7 +132,10 @@ def _bytes_to_write(job: Job, state: TrainState, source_dtype: torch.dtype) -> t
             save += shard.nbytes
     replicas = args.ranks // args.shard_size
     save = sum(gather(save)) // replicas if trains or not args.resumes_in_place else 0
-    return save, export_bytes(job.blank[0], args, source_dtype)
+    copied = sum(tensor.nbytes for tensor in unused.of(state.model).values())
+    if save and not state.trained_only:
+        save += copied
+    return save, export_bytes(job.blank[0], args, source_dtype) + (copied if args.merge else 0)
 
 
 @contextmanager
