@@ -32,7 +32,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .errors import UserError, raise_together
+from .errors import UserError, raise_together, require_one_model
 
 Tensors = dict[str, Tensor]
 _Slots = dict[str, dict[str, Any]]  # For each weight's name, what an optimizer keeps of it.
@@ -125,6 +125,7 @@ def export_model(
 
     Rank 0 holds the whole model for this, and the names are those of its `state_dict`.
     """
+    require_one_model(model, "export")
     weights = gather_on_rank_0(sharded_weights(model))
     with raise_together(_cannot_write(folder), catch=DISK_ERRORS, group=group):
         if dist.get_rank() == 0:
@@ -183,6 +184,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 def snapshot(state: TrainState) -> Tensors:
     """This rank's part of the state. The tensors may be the live ones, not copies."""
+    require_one_model(state.model, "save")
     tensors = _flat_model(state, get_model_state_dict(state.model, options=_options(state.model)))
     for optimizer in state.optimizers:
         # Asked for the state of an optimizer that has none, PyTorch makes one up by taking a step.

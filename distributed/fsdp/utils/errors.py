@@ -2,8 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
 
 Catch = type[Exception] | tuple[type[Exception], ...]
 
@@ -32,6 +37,52 @@ def raise_together(
         raise  # A bug keeps its own traceback.
     if others := _failures(None, group):
         raise others[0]
+
+
+def require_one_model(model: nn.Module, action: str) -> None:
+    """Refuse ranks that hold different parts of a model, as the stages of a pipeline do.
+
+    The pieces take a weight to have copies on all ranks outside its mesh. This checks that, by
+    name and by the first values.
+    """
+    ranks = dist.get_world_size()
+    if ranks == 1 or isinstance(model, FullyShardedDataParallel):
+        return
+    samples = {}
+    for name, weight in model.named_parameters():
+        place: tuple[int, ...] = ()
+        local = weight.detach()
+        if isinstance(local, DTensor):
+            if local.device_mesh.size() == ranks:
+                continue
+            place = tuple(local.device_mesh.get_coordinate() or ())
+            local = local.to_local()
+        samples[name] = place, local.flatten()[:16].tolist() if weight.requires_grad else []
+    if not samples:  # As under plain FSDP.
+        return
+    everyone: list[Any] = [None] * ranks
+    dist.all_gather_object(everyone, samples)
+
+    for name in sorted(set().union(*everyone)):
+        if not _are_copies([theirs.get(name) for theirs in everyone]):
+            raise UserError(
+                f"cannot {action} a model whose ranks hold different weights, as in a pipeline: "
+                f"{name} is neither sharded over all ranks nor the same on them. Make it a "
+                "DTensor on a mesh of all ranks, or use your pipeline's own tools."
+            )
+
+
+def _are_copies(samples: list[Any]) -> bool:
+    """Ranks at the same place of their meshes must agree, but for a GPU's drift in rounding."""
+    if None in samples:
+        return False
+    first_at: dict[tuple[int, ...], torch.Tensor] = {}
+    for place, numbers in samples:
+        values = torch.tensor(numbers)
+        first = first_at.setdefault(place, values)
+        if values.shape != first.shape or (values - first).norm() > first.norm() / 2:
+            return False
+    return True
 
 
 def _first_failure(mine: Exception, group: dist.ProcessGroup | None) -> Exception:

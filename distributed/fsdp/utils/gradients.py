@@ -1,6 +1,7 @@
 """What an optimizer step needs, under FSDP2 or FSDP1: accumulation, the norm, decay groups."""
 
 import math
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, ShardingStrategy
 from torch.distributed.tensor import DTensor
 
-from .errors import UserError
+from .errors import UserError, require_one_model
 
 _Batch = TypeVar("_Batch")
+_checked_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def decay_groups(
@@ -41,10 +43,15 @@ def decay_groups(
     ]
 
 
-def count_targets(mine: int, device: torch.device) -> Tensor:
-    """All ranks' number of targets, and at least 1. It stays on the device, so nothing waits."""
+def count_targets(
+    mine: int, device: torch.device, group: dist.ProcessGroup | None = None
+) -> Tensor:
+    """All ranks' number of targets, and at least 1. It stays on the device, so nothing waits.
+
+    If ranks share their rows, as under tensor parallelism, pass the data-parallel `group`.
+    """
     count = torch.full((), mine, device=device)
-    dist.all_reduce(count)
+    dist.all_reduce(count, group=group)
     return count.clamp(min=1)
 
 
@@ -85,32 +92,65 @@ def own_weights(module: nn.Module) -> Iterator[nn.Parameter]:
 def clip_gradients(
     model: nn.Module, max_norm: float, norm_type: float = 2.0, loss_scale: float = 1.0
 ) -> Tensor:
-    """Undo `loss_scale`, and clip to `max_norm` unless that is 0. Returns the global norm."""
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    """Undo `loss_scale`, and clip to `max_norm` unless that is 0. Returns the global norm.
+
+    Each weight may lie on a mesh of its own, as under tensor or expert parallelism.
+    """
+    if model not in _checked_models:  # Only once, since it waits for the GPU.
+        require_one_model(model, "clip the gradients of")
+        _checked_models.add(model)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    weights = [weight for weight in trained if weight.grad is not None]
+    for weight in weights:
+        _finish_sum(weight)
     gradients = local_gradients(weights)
     if loss_scale != 1:
         for gradient in gradients:
             gradient /= loss_scale
-    shards, device = _layout(model, weights[0])
-    replicas = dist.get_world_size() // shards
+    replicas = [dist.get_world_size() // _count_shards(model, weight) for weight in weights]
+    device = _compute_device(model, trained[0])
     norm = global_norm(gradients, norm_type, replicas=replicas, device=device)
-    if max_norm:  # On the gradients' device, which with CPU offload is the host.
-        nn.utils.clip_grads_with_norm_(weights, max_norm, norm.to(weights[0].device))
+    if max_norm:
+        _scale(gradients, factor=(max_norm / (norm + 1e-6)).clamp(max=1.0))
     return norm
 
 
-def _layout(model: nn.Module, weight: Tensor) -> tuple[int, torch.device]:
-    """Into how many shards a weight is split, and the device on which the ranks compute."""
+def _finish_sum(weight: Tensor) -> None:
+    """Without FSDP, tensor parallelism may leave each rank only a term of a gradient."""
+    gradient = weight.grad
+    if isinstance(weight, DTensor) and isinstance(gradient, DTensor):
+        if gradient.placements != weight.placements:
+            weight.grad = gradient.redistribute(placements=weight.placements)
+
+
+def _count_shards(model: nn.Module, weight: Tensor) -> int:
     if isinstance(weight, DTensor):
-        mesh = weight.device_mesh
-        sizes = [mesh.size(dim) for dim, how in enumerate(weight.placements) if how.is_shard()]
-        return math.prod(sizes), torch.device(mesh.device_type)
+        # Not `is_shard`, which is false for a dimension that two axes of the mesh split.
+        axes = [axis for axis, how in enumerate(weight.placements) if not how.is_replicate()]
+        return math.prod(weight.device_mesh.size(axis) for axis in axes)
     if isinstance(model, FullyShardedDataParallel):
         wrapper: Any = model  # It makes its attributes at run time.
-        if wrapper.sharding_strategy == ShardingStrategy.NO_SHARD:
-            return 1, wrapper.compute_device
-        return wrapper.world_size, wrapper.compute_device
-    return 1, weight.device
+        if wrapper.sharding_strategy != ShardingStrategy.NO_SHARD:
+            return wrapper.world_size
+    return 1
+
+
+def _compute_device(model: nn.Module, weight: Tensor) -> torch.device:
+    """With CPU offload, that is not where the weight is."""
+    if isinstance(weight, DTensor):
+        return torch.device(weight.device_mesh.device_type)
+    if isinstance(model, FullyShardedDataParallel):
+        wrapper: Any = model
+        return wrapper.compute_device
+    return weight.device
+
+
+def _scale(gradients: list[Tensor], factor: Tensor) -> None:
+    """Local shards, since `clip_grads_with_norm_` raises on DTensors of different meshes."""
+    for device in {gradient.device for gradient in gradients}:
+        here = [gradient for gradient in gradients if gradient.device == device]
+        # Documented despite its underscore, and the only way to scale many tensors in one kernel.
+        torch._foreach_mul_(here, factor.to(device))
 
 
 def local_gradients(parameters: Iterable[nn.Parameter]) -> list[Tensor]:
@@ -120,23 +160,32 @@ def local_gradients(parameters: Iterable[nn.Parameter]) -> list[Tensor]:
 
 
 def global_norm(
-    gradients: list[Tensor], norm_type: float, replicas: int, device: torch.device | None = None
+    gradients: list[Tensor],
+    norm_type: float,
+    replicas: int | Sequence[int],
+    device: torch.device | None = None,
 ) -> Tensor:
-    """The norm over all ranks' shares, of which `replicas` ranks hold each.
+    """The norm over all ranks' shares. `replicas` ranks hold each: one number, or one for each.
 
     Name the `device`, or a rank that holds no gradient would reduce on the CPU, and hang.
     """
+    if isinstance(replicas, int):
+        replicas = [replicas] * len(gradients)
     # An fp32 norm loses digits on a long tensor, and with them its independence of the sharding.
-    pieces: list[Tensor] = []
-    for gradient in gradients:
+    pieces: dict[int, list[Tensor]] = {}
+    for gradient, copies in zip(gradients, replicas, strict=True):
         if gradient.numel():
-            pieces += gradient.flatten().split(2**20)
-    norm = nn.utils.get_total_norm(pieces, norm_type).to(device, torch.float64)
+            pieces.setdefault(copies, []).extend(gradient.flatten().split(2**20))
+    norms = {
+        copies: nn.utils.get_total_norm(tensors, norm_type).to(device, torch.float64)
+        for copies, tensors in (pieces or {1: []}).items()
+    }
     if norm_type == math.inf:
+        norm = torch.stack(list(norms.values())).max()
         norm = norm.nan_to_num(nan=math.inf, posinf=math.inf)  # MAX may overlook a NaN.
         dist.all_reduce(norm, dist.ReduceOp.MAX)
         return norm.float()
-    power = norm**norm_type / replicas
+    power = torch.stack([norm**norm_type / copies for copies, norm in norms.items()]).sum()
     dist.all_reduce(power)
     return (power ** (1 / norm_type)).float()
 

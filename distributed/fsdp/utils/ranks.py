@@ -95,6 +95,14 @@ def run_as_command(main: Callable[[], object]) -> None:
         sys.exit(1)
 
 
+def make_2d_mesh(device: torch.device, name: str, size: int) -> DeviceMesh:
+    """Groups of `size` neighbouring ranks along the axis `name`, and the groups along "dp"."""
+    ranks = dist.get_world_size()
+    if ranks % size:
+        raise UserError(f"--{name} {size} does not divide {ranks} rank(s). Change one of the two.")
+    return init_device_mesh(device.type, (ranks // size, size), mesh_dim_names=("dp", name))
+
+
 @cache
 def make_mesh(device: torch.device, shard_size: int) -> DeviceMesh:
     """Shard within each group of `shard_size` neighbouring ranks; replicate across groups."""
