@@ -1,9 +1,11 @@
 """Give a model that was built on the meta device real weights, one unit at a time."""
 
 import copy
+import inspect
 import mmap
 import zlib
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -38,7 +40,8 @@ def materializer(
     but FSDP1 needs one type in a unit.
 
     Tensors change in place, so tied weights stay tied, and separate ones separate. Values that
-    only `__init__` sets, such as a mask's, are lost on the meta device: those are refused.
+    only `__init__` sets, such as a mask's or a zeroed layer's, are lost on the meta device: those
+    are refused.
     """
     names = {
         id(tensor): name
@@ -46,6 +49,8 @@ def materializer(
         if tensor.is_meta and not isinstance(tensor, DeferredWeight)
     }
     skeleton = copy.deepcopy(model) if names else model
+    # PyTorch counts a tensor's writes, even on the meta device, and only under this private name.
+    writes = {id(tensor): tensor._version for tensor in _tensors(model).values()}
 
     def materialize(unit: nn.Module) -> None:
         for tensor in _tensors(unit).values():
@@ -53,7 +58,9 @@ def materializer(
                 read = nn.Parameter(tensor.read(), requires_grad=tensor.requires_grad)
                 torch.utils.swap_tensors(tensor, read)
             elif tensor.is_meta:
-                torch.utils.swap_tensors(tensor, draw_fresh(skeleton, names[id(tensor)], seed))
+                fresh = draw_fresh(skeleton, names[id(tensor)], seed)
+                _require_no_lost_writes(skeleton, names[id(tensor)], writes[id(tensor)])
+                torch.utils.swap_tensors(tensor, fresh)
             # An inner unit's are sharded already, and quantized ones are bytes.
             if type(tensor) is nn.Parameter and tensor.is_floating_point():
                 tensor.data = _as_master_weight(tensor, frozen_dtype)
@@ -117,33 +124,98 @@ def _draw(skeleton: nn.Module, name: str, seed: int, filling: int) -> Tensor:
     It is the only real tensor in the skeleton while its owner, and then each module above,
     initializes itself. Parents have the last word: GPT-2 scales its projections that way.
     """
-    *path, leaf = name.split(".")
-    lineage = [skeleton]
-    for part in path:
-        lineage.append(lineage[-1].get_submodule(part))
-    owner = lineage[-1]
-    placeholder = getattr(owner, leaf)
-
+    lineage, leaf = _lineage(skeleton, name)
+    placeholder = getattr(lineage[-1], leaf)
     tensor = empty_off_the_heap(placeholder.shape, placeholder.dtype)
     tensor.fill_(torch.nan if tensor.is_floating_point() else filling)
     if isinstance(placeholder, nn.Parameter):
         tensor = nn.Parameter(tensor, requires_grad=placeholder.requires_grad)
-
-    setattr(owner, leaf, tensor)
     torch.manual_seed(derive_seed(seed, name))
-    for module in reversed(lineage):
-        _initialize(module, skeleton)
+    return _initialized(tensor, lineage, leaf)
+
+
+def _lineage(skeleton: nn.Module, name: str) -> tuple[list[nn.Module], str]:
+    """The modules from the root down to the owner of a tensor, and its name in that owner."""
+    *path, leaf = name.split(".")
+    lineage = [skeleton]
+    for part in path:
+        lineage.append(lineage[-1].get_submodule(part))
+    return lineage, leaf
+
+
+def _initialized(tensor: Tensor, lineage: list[nn.Module], leaf: str) -> Tensor:
+    owner = lineage[-1]
+    placeholder = getattr(owner, leaf)
+    setattr(owner, leaf, tensor)
+    for depth in range(len(lineage), 0, -1):
+        _initialize(lineage[:depth])
     tensor = getattr(owner, leaf)  # An initializer may have replaced it.
     setattr(owner, leaf, placeholder)
     return tensor
 
 
-def _initialize(module: Any, root: Any) -> None:
+def _initialize(lineage: list[Any]) -> None:
+    """The last module of `lineage`."""
+    root, module = lineage[0], lineage[-1]
+    # A model of transformers may lie within a user's.
+    model = next((above for above in lineage if hasattr(above, "save_pretrained")), root)
     if hasattr(root, "param_init_fn"):  # Composer's hook.
         root.param_init_fn(module)
-    elif hasattr(root, "_init_weights"):  # transformers has no public way for one module.
-        root._init_weights(module)
+    elif hasattr(model, "_init_weights"):  # transformers has no public way for one module.
+        model._init_weights(module)
     elif hasattr(module, "reset_parameters"):
         module.reset_parameters()
     elif hasattr(module, "_reset_parameters"):  # nn.MultiheadAttention has only this spelling.
         module._reset_parameters()
+
+
+@torch.no_grad()
+def _require_no_lost_writes(skeleton: nn.Module, name: str, writes: int) -> None:
+    """Refuse a tensor to which an `__init__` did more than its initializers do again."""
+    lineage, leaf = _lineage(skeleton, name)
+    if hasattr(skeleton, "param_init_fn") or any(hasattr(x, "save_pretrained") for x in lineage):
+        return  # Both promise to set every value, and transformers loads models that way itself.
+    blank = copy.deepcopy(getattr(lineage[-1], leaf))
+    before = blank._version
+    blank = _initialized(blank, lineage, leaf)
+    resets_all = hasattr(skeleton, "_init_weights")
+    if resets_all:  # The layer's own default came before that.
+        blank = _initialized(blank, lineage[-1:], leaf)
+    is_lost = writes > blank._version - before
+
+    # A write through `.data`, to a replaced weight or before a deepcopy is not counted. So a module
+    # with no initializer at or above it must not seem to write at all.
+    for module in lineage:
+        if resets_all or hasattr(module, "reset_parameters"):
+            break
+        is_lost |= _seems_to_set_values(type(module))
+    if is_lost:
+        raise UserError(
+            f"an __init__ seems to set {name}, which the meta device forgets. Set it in that "
+            "module's reset_parameters, or give the model a param_init_fn that sets all weights."
+        )
+
+
+def _seems_to_set_values(kind: type) -> bool:
+    """By the names in its `__init__`, and in the methods and functions that this leads to."""
+    waiting = [vars(base).get("__init__") for base in kind.__mro__]
+    seen = set()
+    while waiting:
+        function = waiting.pop()
+        if not inspect.isfunction(function) or function in seen:
+            continue
+        seen.add(function)
+        function = inspect.unwrap(function)
+        if function.__module__.startswith("torch."):
+            continue
+        for word in _names_in(function.__code__):
+            is_in_place = word.endswith("_") and not word.endswith(("__", "requires_grad_"))
+            if is_in_place or word in ("data", "Parameter"):
+                return True
+            waiting += [getattr(kind, word, None), function.__globals__.get(word)]
+    return False
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return [*code.co_names, *(name for part in inner for name in _names_in(part))]
