@@ -11,6 +11,11 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 # Tokens are single characters. The sizes are odd, so that shards come out uneven.
 _CHARACTERS = string.ascii_letters + string.digits + string.punctuation
+_VISION_TEMPLATE = (
+    "{% for message in messages %}{{ message.role[0] }}:{% for part in message.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
 
 
 def _t5(dropout: float, layers: int = 2) -> tuple[Any, Any]:
@@ -64,7 +69,30 @@ def _gpt2(dropout: float, layers: int = 3) -> tuple[Any, Any]:
     return transformers.GPT2LMHeadModel(config), tokenizer
 
 
-_FAMILIES = {"t5": _t5, "bert": _bert, "gpt2": _gpt2}
+def _llava(dropout: float, layers: int = 2) -> tuple[Any, Any]:
+    _, tokenizer = _gpt2(dropout)
+    tokenizer.add_special_tokens({"pad_token": "<pad>", "extra_special_tokens": ["<image>"]})
+    sizes = {"hidden_size": 12, "intermediate_size": 37, "num_attention_heads": 3}
+    sizes |= {"num_hidden_layers": layers}
+    config = transformers.LlavaConfig(
+        text_config=transformers.LlamaConfig(
+            vocab_size=len(tokenizer), attention_dropout=dropout, **sizes
+        ),
+        vision_config=transformers.CLIPVisionConfig(image_size=16, patch_size=8, **sizes),
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    processor = transformers.LlavaProcessor(
+        transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16),
+        tokenizer,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=_VISION_TEMPLATE,
+    )
+    return transformers.LlavaForConditionalGeneration(config), processor
+
+
+_FAMILIES = {"t5": _t5, "bert": _bert, "gpt2": _gpt2, "llava": _llava}
 
 
 def make_tiny_model(
