@@ -6,8 +6,11 @@ as the learning rate are stored only with a scheduler that changes them. Every r
 call.
 """
 
+import copy
 import io
 import pickle
+import shutil
+import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,7 +30,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 from torch.distributed.checkpoint.stateful import Stateful
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -123,7 +126,8 @@ def export_model(
 ) -> None:
     """Write `model.safetensors`; for a Hugging Face model, a folder for `from_pretrained`.
 
-    Rank 0 holds the whole model for this, and the names are those of its `state_dict`.
+    Rank 0 holds the whole model for this. The names are those of its `save_pretrained`, or else
+    of its `state_dict`.
     """
     require_one_model(model, "export")
     weights = gather_on_rank_0(sharded_weights(model))
@@ -134,19 +138,44 @@ def export_model(
 
                 weights = merged(model, weights)
             Path(folder).mkdir(parents=True, exist_ok=True)
-            _write_model_files(model, tokenizer, folder)
-            write_tensors(weights, Path(folder, "model.safetensors"))
+            if hasattr(model, "save_pretrained"):
+                _save_pretrained(_as_stock_model(model), weights, Path(folder))
+            else:
+                write_tensors(weights, Path(folder, "model.safetensors"))
+            if tokenizer is not None:
+                _save_tokenizer(tokenizer, folder)
 
 
-def _write_model_files(model: Any, tokenizer: Any, folder: Path | str) -> None:
-    """All that `from_pretrained` needs besides the weights. A plain module has none of it."""
-    if hasattr(model, "save_pretrained"):
-        model.config.save_pretrained(folder)
-        if model.can_generate():
-            # Its save_pretrained refuses settings that it loaded with only a warning.
-            model.generation_config.to_json_file(Path(folder, "generation_config.json"))
-    if tokenizer is None:
-        return
+def _as_stock_model(model: Any) -> Any:
+    """A shallow copy without FSDP or peft. transformers finds a model's file names by its class."""
+    while isinstance(model, FullyShardedDataParallel) or hasattr(model, "get_base_model"):
+        is_fsdp1 = isinstance(model, FullyShardedDataParallel)
+        model = model.module if is_fsdp1 else model.get_base_model()
+    kind = type(model).__bases__[-1] if isinstance(model, FSDPModule) else type(model)
+    stock: Any = object.__new__(kind)
+    vars(stock).update(vars(model))
+    stock._hf_peft_config_loaded = False  # No public switch says that the adapters are merged.
+    stock.config = copy.deepcopy(model.config)
+    vars(stock.config).pop("distributed_config", None)  # Or it would wait for the other ranks.
+    return stock
+
+
+def _save_pretrained(model: Any, weights: Tensors, folder: Path) -> None:
+    """It turns the names in memory back into the source's, as for LLaVA or stacked experts."""
+    # Of a tied weight's names, transformers keeps the one that the others follow.
+    for follower, leader in getattr(model, "all_tied_weights_keys", {}).items():
+        if follower in weights and leader not in weights:
+            weights[leader] = weights.pop(follower)
+    generation = model.generation_config if model.can_generate() else None
+    if generation is not None:  # save_pretrained refuses settings that loaded with only a warning.
+        model.generation_config = type(generation)()
+    model.save_pretrained(folder, state_dict=weights, max_shard_size=sys.maxsize)
+    if generation is not None:
+        generation.to_json_file(folder / "generation_config.json")
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # It was private.
+
+
+def _save_tokenizer(tokenizer: Any, folder: Path | str) -> None:
     try:
         tokenizer.save_pretrained(folder)
     except Exception as error:
