@@ -4,12 +4,15 @@ import importlib
 import re
 import shlex
 import shutil
+from functools import cache
 
 import pytest
 import torch
-from safetensors.torch import load_file
+import torch.nn.functional as F
+import transformers
 
-from harness import SOURCE, attempt_on_ranks, command, patch, succeeds, torchrun
+from harness import SOURCE, attempt_on_ranks, before, command, patch, succeeds, torchrun
+from samples import tiny_model
 
 LR = 0.003
 
@@ -70,8 +73,68 @@ def assert_same_weights(folder, model, atol=1e-4):
     torch.testing.assert_close(exported.state_dict(), model.state_dict(), atol=atol, rtol=0)
 
 
-def exported(out, name="model"):
-    return load_file(out / name / "model.safetensors")
+@cache
+def causal_model(lab, family, **settings):
+    """Its weights are large, so that attention and routing depend on the tokens."""
+    sizes = {"hidden_size": 24, "intermediate_size": 36, "head_dim": 6, "vocab_size": 259}
+    sizes |= {"num_attention_heads": 4, "num_hidden_layers": 1, "initializer_range": 0.2}
+    return tiny_model(lab, family, pad_token_id=None, **sizes | settings)
+
+
+@cache
+def text_file(lab):
+    (path := lab.new_path(".txt")).write_text("\n".join(row["text"] for row in lab.train_rows))
+    return path
+
+
+def causal_flags(lab, model):
+    """Neither 2 nor 4 ranks divide the batch or the length."""
+    return f"--model {model} --train-data {text_file(lab)} --batch-size 5 --max-length 15"
+
+
+def windows_plainly(lab, folder, step):
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(text_file(lab).read_text()).input_ids
+    torch.manual_seed(step)
+    return torch.tensor([ids[start : start + 16] for start in torch.randint(len(ids) - 15, (5,))])
+
+
+@cache
+def causal_plainly(lab, folder, balanced=False):
+    """Three steps, and the trained model. If `balanced`, with transformers' balancing loss."""
+    options = {"experts_implementation": "eager"} if balanced else {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+    def loss(step):
+        rows = windows_plainly(lab, folder, step)
+        output = model(rows[:, :-1], **{"output_router_logits": True} if balanced else {})
+        balance = model.config.router_aux_loss_coef * output.aux_loss if balanced else 0
+        return F.cross_entropy(output.logits.flatten(0, 1), rows[:, 1:].flatten()) + balance
+
+    return train_plainly(model, loss, 3), model
+
+
+def assert_equals_plain(lab, name, model, layouts, balanced=False, probe=None):
+    """Three steps: on one layout, or two steps on the first and a resume on the second."""
+    steps, trained = causal_plainly(lab, model, balanced)
+    out, runs = lab.new_path(), []
+    for (ranks, layout), last in zip(layouts, [2, 3][-len(layouts) :], strict=True):
+        flags = f"{causal_flags(lab, model)} {layout} --max-steps {last}"
+        runs.append(attempt(name, ranks, flags, out, probe).ok())
+    assert sum(len(steps_of(run.output)) for run in runs) == 3
+    assert_same_steps("".join(run.output for run in runs), steps)
+    assert_same_weights(out / "model", trained)
+    return runs
+
+
+def local_shapes(example):
+    """A probe for the shape of this rank's part of each weight."""
+    shapes = {}
+
+    def note(model, **_):
+        shapes.update({name: tuple(x.to_local().shape) for name, x in model.named_parameters()})
+
+    before(example, "clip_gradients", note)
+    return shapes
 
 
 _KILLER = """

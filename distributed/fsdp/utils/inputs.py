@@ -7,7 +7,11 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
 
 from .errors import UserError, raise_together
 
@@ -15,7 +19,7 @@ _FOR_MESSY_FILES = "Mend it. The full *_training.py scripts read other formats a
 
 
 class Flags(argparse.ArgumentParser):
-    """The flags that all short examples take. `defaults` has at least `model` and `output_dir`."""
+    """The flags that all short examples take. `defaults` has at least the `output_dir`."""
 
     def __init__(self, description: str | None, **defaults: object):
         super().__init__(description=description, formatter_class=argparse.RawTextHelpFormatter)
@@ -62,6 +66,26 @@ def opening(model: str) -> AbstractContextManager[None]:
     return raise_together(message, catch=(OSError, ValueError))
 
 
+def read_text(path: Path | None) -> str:
+    """Without a file, Python's help pages."""
+    if path is None:
+        return "".join(topics.values())
+    with _reading(path):
+        return path.read_text("utf-8-sig")
+
+
+def cut_windows(text: str, tokenizer: Any, config: Any, max_length: int) -> torch.Tensor:
+    """A view with a row for each token of `text`: a row of inputs, and one more as last target."""
+    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
+    if len(tokens) < 2 or not text.strip():
+        raise UserError("the file holds no text. Pass a UTF-8 text file.")
+    positions = getattr(config, "max_position_embeddings", max_length)
+    length = min(max_length, positions, len(tokens) - 1)
+    if length < max_length and dist.get_rank() == 0:
+        print(f"Rows have {length} tokens, since the model or the text has no more.", flush=True)
+    return tokens.unfold(0, size=length + 1, step=1)
+
+
 def read_jsonl(path: Path, is_valid: Callable[[dict[str, Any]], bool], needs: str) -> list[Any]:
     """One JSON object from each line. `needs` says in words what `is_valid` asks of it."""
     rows = []
@@ -71,9 +95,10 @@ def read_jsonl(path: Path, is_valid: Callable[[dict[str, Any]], bool], needs: st
                 continue
             try:
                 row = json.loads(line)
-            except ValueError:
-                row = None
-            if not (isinstance(row, dict) and is_valid(row)):
+                fits = isinstance(row, dict) and is_valid(row)
+            except (ValueError, LookupError, TypeError):  # Broken JSON, or a field is missing.
+                fits = False
+            if not fits:
                 raise UserError(
                     f"line {number} of {path} is not a JSON object with {needs}. {_FOR_MESSY_FILES}"
                 )

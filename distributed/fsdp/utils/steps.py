@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from .errors import UserError
 
@@ -28,6 +29,19 @@ def rows_of_step(rows: Sequence[_Row], step: int, batch_size: int) -> list[_Row]
 @lru_cache(maxsize=1)
 def _shuffled(count: int, seed: int) -> list[int]:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def windows_of_step(windows: Tensor, step: int, batch_size: int) -> Tensor:
+    """Rows of a text, from random places."""
+    generator = torch.Generator().manual_seed(step)
+    return windows[torch.randint(len(windows), (batch_size,), generator=generator)]
+
+
+def share_of(batch: Tensor, mesh: DeviceMesh) -> Tensor:
+    """This rank's rows, on its device. `mesh` has the ranks whose rows differ."""
+    if len(batch) < mesh.size():  # Each forward pass is a collective, so every rank needs a row.
+        raise UserError(f"a rank would have no row. Pass a --batch-size of {mesh.size()} or more.")
+    return batch[mesh.get_local_rank() :: mesh.size()].to(mesh.device_type)
 
 
 def report_step(step: int, loss: Tensor, norm: Tensor) -> None:
