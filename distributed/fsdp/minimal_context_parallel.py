@@ -32,6 +32,8 @@ from utils.run_folder import resume
 from utils.steps import report_step, share_of, windows_of_step
 from utils.wrapping import by_class, find_units
 
+EXTRAS_OF_ATTENTION = {"softcap": "a soft cap", "s_aux": "sinks", "position_bias": "a bias"}
+
 
 def main(argv: list[str] | None = None) -> None:
     device = start_ranks()
@@ -104,11 +106,9 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes tensors of (rows, heads, stretch, width), and returns (rows, stretch, heads, width)."""
-    for name, what in {
-        "softcap": "a soft cap",
-        "s_aux": "sinks",
-        "position_bias": "a bias",
-    }.items():
+    if not getattr(module, "is_causal", True):
+        raise UserError("this model's attention is not causal. Pass a causal model.")
+    for name, what in EXTRAS_OF_ATTENTION.items():
         if options.get(name) is not None:
             raise UserError(f"this model's attention has {what}, which SDPA lacks. Use minimal.py.")
 
@@ -142,24 +142,23 @@ def whole_mask(cp: int, q_length: int, kv_length: int, **options: Any) -> Tensor
 def require_plain_attention(model: Any, cp: int) -> None:
     """Only `attend` sees the whole row. All else that looks along it would stop at a stretch."""
     config = model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or []) - {
-        "full_attention",
-        "sliding_attention",
+    layers = set(getattr(config, "layer_types", None) or [])
+    has_other_layers = bool(layers - {"full_attention", "sliding_attention"})
+    has_convolutions = any(isinstance(module, nn.Conv1d) for module in model.modules())
+    rope = str(getattr(config, "rope_parameters", ""))
+    causes = {
+        "has layers that are not plain attention": has_other_layers or has_convolutions,
+        "does not use transformers' attention interface": not model.is_backend_compatible(),
+        "scales its positions by the length at hand": "dynamic" in rope or "longrope" in rope,
+        "derives from an encoder": type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING,
+        "makes a mask of its own": model.config.model_type in ("doge", "gemma4_unified"),
     }
-    if kinds or any(isinstance(module, nn.Conv1d) for module in model.modules()):
-        cause = f"has layers that are not plain attention ({', '.join(sorted(kinds)) or 'Conv1d'})"
-    elif not model.is_backend_compatible():
-        cause = "does not go through transformers' attention interface"
-    elif any(
-        kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")
-    ):
-        cause = "scales its positions by the length that a rank sees"
-    elif config.num_attention_heads % cp:
-        heads = config.num_attention_heads
+    for cause, applies in causes.items():
+        if applies:
+            raise UserError(f"{config.model_type} {cause}, so no row can be split. Use minimal.py.")
+    heads = config.num_attention_heads
+    if heads % cp:
         raise UserError(f"--cp {cp} does not divide the {heads} heads. Pass one that does.")
-    else:
-        return
-    raise UserError(f"{config.model_type} {cause}, so its rows cannot be split. Use minimal.py.")
 
 
 def open_model(name: str | None) -> tuple[Any, Any]:

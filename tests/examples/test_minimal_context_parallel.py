@@ -55,6 +55,8 @@ def test_what_cannot_be_split_is_refused(lab):
         (causal_model(lab, "gpt_oss", **experts), "sinks"),
         (causal_model(lab, "mamba"), "not plain attention"),
         (causal_model(lab, "bloom"), "attention interface"),
+        (lab.folder / "bert", "derives from an encoder"),
+        (causal_model(lab, "gemma3_text", use_bidirectional_attention=True), "not causal"),
         (dynamic, "scales its positions"),
     ]:
         attempt(NAME, 2, causal_flags(lab, model), lab.new_path()).refused(cause)
