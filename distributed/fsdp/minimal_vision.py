@@ -31,6 +31,7 @@ from utils.wrapping import by_class, find_units
 
 Row = dict[str, Any]
 FAMILIES = "idefics3", "smolvlm", "llava", "gemma3"  # Each runs its tower once for all images.
+SIGNALS = {"red": "stop", "yellow": "wait", "green": "go", "blue": "park"}
 
 # No output is changed in place here, so FSDP's worry does not apply.
 warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view")
@@ -43,6 +44,7 @@ def main(argv: list[str] | None = None) -> None:
         model="HuggingFaceTB/SmolVLM-256M-Instruct",
         output_dir="runs/minimal_vision",
         max_length=1024,
+        lr=2e-5,
     ).parse_args(argv)
     rows = read_rows(args.train_data) if args.train_data else drawn_rows(count=128, seed=0)
     model, processor = open_model(args.model)
@@ -205,29 +207,20 @@ def is_valid(row: Row) -> bool:
 
 
 def drawn_rows(count: int, seed: int) -> list[Row]:
-    """Two discs of different colors, and the question of where one of them is."""
+    """A lamp of some color, size and place, and the question of what it means."""
     chance = random.Random(seed)
-    corners = {
-        "top left": (0, 0),
-        "top right": (1, 0),
-        "bottom left": (0, 1),
-        "bottom right": (1, 1),
-    }
+    rules = " ".join(f"{color.capitalize()} means {word}." for color, word in SIGNALS.items())
+    question = f"{rules} What does this lamp mean?"
     rows = []
     for _ in range(count):
-        image = Image.new("RGB", (128, 128), "white")
-        colors = chance.sample(["red", "green", "blue", "orange"], k=2)
-        places = chance.sample(list(corners), k=2)
-        for color, place in zip(colors, places, strict=True):
-            center = [32 + 64 * side + chance.randint(-8, 8) for side in corners[place]]
-            ImageDraw.Draw(image).circle(center, radius=chance.randint(12, 22), fill=color)
-        question = f"Where is the {colors[0]} circle: {', '.join(corners)}?"
+        color = chance.choice(list(SIGNALS))
+        center = chance.randint(32, 96), chance.randint(32, 96)
+        image = Image.new("RGB", (128, 128), "black")
+        ImageDraw.Draw(image).circle(center, radius=chance.randint(12, 30), fill=color)
+        answer = f"{SIGNALS[color].capitalize()}."
         messages = [
             {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]},
-            {
-                "role": "assistant",
-                "content": [{"type": "text", "text": f"{places[0].capitalize()}."}],
-            },
+            {"role": "assistant", "content": [{"type": "text", "text": answer}]},
         ]
         rows.append({"messages": messages, "images": [image]})
     return rows
