@@ -1,11 +1,15 @@
-"""Train, resume and export a tiny model with each script, offline, and print a pass/fail table."""
+"""Train, resume and export a tiny model with each script and short example, offline."""
 
 import argparse
+import importlib
+import io
 import json
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,6 +36,8 @@ _GPU_CASES = {
     "QLoRA": "--lora-rank 4 --quantize nf4 --lr 0.05",
     "compile": "--compile",
 }
+# Of each short example: the folder and the last step of each run.
+_SHORT_RUNS = {"whole": ("whole", 8), "first": ("broken", 4), "resumed": ("broken", 8)}
 
 
 def _losses(out: Path, event: str) -> list[float]:
@@ -111,6 +117,64 @@ def run_smoke(
         return {name: _checks(name, folder, extras, done) for name, folder in folders.items()}
 
 
+def losses_of(example: str, argv: list[str]) -> list[float]:
+    """On each rank: run a short example, and return the losses that it printed."""
+    with redirect_stdout(io.StringIO()) as output:
+        importlib.import_module(example).main(argv)
+    return [float(loss) for loss in re.findall(r"^step \d+ loss (\S+)", output.getvalue(), re.M)]
+
+
+def _short_examples(folder: Path) -> dict[str, list[str]]:
+    """The flags of each. Those without --model build their own."""
+    for family in ("t5", "gpt2", "llava"):
+        make_tiny_model(family, folder / family)
+    make_tiny_model("gpt2", folder / "teacher", seed=1)
+    built = ["--max-length", "32", "--lr", "0.001"]
+    tiny = ["--max-length", "128", "--lr", "0.003", "--model"]
+    return {
+        "minimal_t5": [*tiny, str(folder / "t5")],
+        "minimal_tensor_parallel": built,
+        "minimal_context_parallel": built,
+        "minimal_experts": built,
+        "minimal_vision": [*tiny, str(folder / "llava")],
+        "minimal_distillation": [*tiny, str(folder / "gpt2"), "--teacher", str(folder / "teacher")],
+    }
+
+
+def _short_checks(example: str, folder: Path, losses: dict[str, Any]) -> dict[str, bool]:
+    runs = [losses.get(f"{example} {name}") for name in _SHORT_RUNS]
+    whole, first, resumed = (run or [] for run in runs)
+    pairs = zip(whole, first + resumed, strict=False)
+    return {
+        "exit code": None not in runs,
+        "loss falls": bool(whole) and whole[-1] < whole[0],
+        "resume": len(resumed) == 4 and all(abs(one - other) < 1e-2 for one, other in pairs),
+        "export loads": _passes(partial(_export_loads, folder / example / "broken" / "model")),
+    }
+
+
+def run_short_smoke(ranks: int, limit: float = 3600) -> dict[str, dict[str, bool]]:
+    """For each short example, whether each check passed."""
+    with tempfile.TemporaryDirectory() as scratch:
+        examples = _short_examples(Path(scratch))
+        cases: dict[str, Case] = {}
+        for example, flags in examples.items():
+            for name, (out, steps) in _SHORT_RUNS.items():
+                argv = [*flags, "--output-dir", str(Path(scratch, example, out))]
+                argv += ["--max-steps", str(steps), "--batch-size", str(max(8, ranks))]
+                cases[f"{example} {name}"] = "smoke:losses_of", [example, argv]
+        losses = run_cases(cases, ranks, limit)
+        return {example: _short_checks(example, Path(scratch), losses) for example in examples}
+
+
+def _print_table(table: dict[str, dict[str, bool]]) -> None:
+    widths = {name: max(4, len(name)) + 2 for name in table}
+    print(f"{'':20}" + "".join(name.ljust(widths[name]) for name in table))
+    for check in next(iter(table.values())):
+        marks = {name: "pass" if table[name][check] else "FAIL" for name in table}
+        print(f"{check:20}" + "".join(marks[name].ljust(widths[name]) for name in table))
+
+
 def lacking_for(flags: str) -> str | None:
     """An optional dependency that these flags need, and that is not here."""
     if "--lora-rank" in flags and not find_spec("peft"):
@@ -150,12 +214,10 @@ def main() -> None:
     if ranks == 1:
         print("One rank shards nothing, so no collective is tested. --require-gpu 2 refuses that.")
     table = run_smoke(gpu_cases() if gpus or args.all_cases else {}, ranks)
-    print(f"{'':20}" + "".join(f"{name:6}" for name in table))
-    for check in table["t5"]:
-        print(
-            f"{check:20}" + "".join("pass  " if row[check] else "FAIL  " for row in table.values())
-        )
-    sys.exit(not all(all(row.values()) for row in table.values()))
+    _print_table(table)
+    short = run_short_smoke(ranks)
+    _print_table({name.removeprefix("minimal_"): row for name, row in short.items()})
+    sys.exit(not all(all(row.values()) for row in (table | short).values()))
 
 
 if __name__ == "__main__":
