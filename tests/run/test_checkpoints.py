@@ -1,6 +1,8 @@
 """Exact resume on any layout, through kills, signals and damage."""
 
+import errno
 import hashlib
+import io
 import math
 import os
 import random
@@ -267,6 +269,25 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(lab, flags):
         at(out, n).name for n in (1, 2)
     ]
     assert checkpoints.find_damage(at(out, 2)) is None
+
+
+def _disk_that_fills_in_a_tensor(_):
+    """On rank 1, whose error must travel. torch.save then fails again as it closes."""
+
+    class Full(io.BytesIO):
+        def write(self, data):
+            if self.tell() + len(data) > 600:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return super().write(data)
+
+    save = torch.save
+    if dist.get_rank() == 1:
+        patch.setattr(torch, "save", lambda tensor, _: save(tensor, Full()))
+
+
+def test_a_full_disk_in_a_sharded_save_is_named(lab):
+    run = lab.attempt("gpt2", "--max-steps 1", probe=_disk_that_fills_in_a_tensor)
+    run.refused("cannot write", "No space left on device")
 
 
 def _write_only_after_the_next_step(script):

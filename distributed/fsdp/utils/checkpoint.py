@@ -254,13 +254,26 @@ def write_sharded(
         if dist.get_rank() == 0:  # It is written last, so half an overwrite will not load.
             Path(folder, ".metadata").unlink(missing_ok=True)
     # Copying ahead uses the thread's current GPU, which for any rank's writer thread is GPU 0.
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    writer = _Writer(folder, per_thread_copy_ahead=0)
     try:
         dcp.save(tensors, storage_writer=writer, process_group=group)
     except dcp.CheckpointException as error:  # All ranks get it, with every rank's failure.
         cause, _ = next(iter(error.failures.values()))
-        cause = cause.__context__ or cause  # torch.save hides a full disk behind its own error.
         raise UserError(_cannot_write(folder, str(cause))) from error
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        """torch.save hides a full disk behind its own errors, whose chain reaches no other rank."""
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, OSError):
+                cause = cause.__context__
+            if cause:
+                raise cause from None
+            raise
 
 
 def write_full(

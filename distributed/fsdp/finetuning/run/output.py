@@ -132,10 +132,9 @@ def _bytes_to_write(job: Job, state: TrainState, source_dtype: torch.dtype) -> t
             save += shard.nbytes
     replicas = args.ranks // args.shard_size
     save = sum(gather(save)) // replicas if trains or not args.resumes_in_place else 0
-    copied = sum(tensor.nbytes for tensor in unused.of(state.model).values())
     if save and not state.trained_only:
-        save += copied
-    return save, export_bytes(job.blank[0], args, source_dtype) + (copied if args.merge else 0)
+        save += sum(tensor.nbytes for tensor in unused.of(state.model).values())
+    return save, export_bytes(job.blank[0], args, source_dtype)
 
 
 @contextmanager
