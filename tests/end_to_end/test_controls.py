@@ -395,6 +395,7 @@ def _compiled_blocks(_):
 
 
 @pytest.mark.deep
+@pytest.mark.slow
 def test_blocks_share_graphs_that_are_fixed_for_packed_text_and_not_for_uneven_rows(lab):
     def graphs(flags):
         flags += " --compile --batch-size 2 --epochs 2 --no-run_validation"

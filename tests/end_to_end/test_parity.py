@@ -13,7 +13,9 @@ from reference import AUTO, RUN, check_parity, compare, joined, stock_loss, trai
 pytestmark = pytest.mark.deep
 
 
-@pytest.mark.parametrize(("ranks", "batch"), [(1, 3), (2, 2), (3, 1), (3, 4)])
+@pytest.mark.parametrize(
+    ("ranks", "batch"), [(1, 3), (2, 2), (3, 1), pytest.param(3, 4, marks=pytest.mark.slow)]
+)
 def test_losses_and_raw_gradients_equal_a_plain_process(lab, family, ranks, batch):
     run = check_parity(lab, family, f"--batch-size {batch}", ranks)
     whole = sum(map(len, joined(run.results, 0, "weights").values()))

@@ -99,6 +99,7 @@ def _loaded_as_the_docs_show(family, adapter):
     return names["model"].train()
 
 
+@pytest.mark.parametrize("family", ["gpt2", "t5", pytest.param("bert", marks=pytest.mark.slow)])
 def test_qlora_resumes_on_other_ranks_and_exports_the_model_that_it_scored(lab, family):
     whole = unbroken(lab, family, f"{QLORA} --save-every 3")
     out = lab.new_path()

@@ -45,14 +45,14 @@ def _sweep(script, family, flags):
     ("script", "family", "flags"),
     [
         ("gpt2", "llama", "--activation-checkpointing"),
-        *[("gpt2", x, "") for x in ["bloom", "gpt_oss", "gemma2"]],
-        *_slow("gpt2", ["qwen3", "granite", "mixtral", "mistral"]),
-        *[("gpt2", x, "--lora-rank 2") for x in ["falcon", "gemma3"]],
+        ("gpt2", "bloom", ""),
+        *_slow("gpt2", ["gpt_oss", "gemma2", "qwen3", "granite", "mixtral", "mistral"]),
+        ("gpt2", "falcon", "--lora-rank 2"),
+        pytest.param("gpt2", "gemma3", "--lora-rank 2", marks=pytest.mark.slow),
         ("gpt2", "ergo", ""),  # An RMS norm without a weight.
         ("bert", "roberta", ""),
         *_slow("bert", ["distilbert", "modernbert", "albert"]),
-        ("t5", "bart", ""),
-        *_slow("t5", ["mt5", "mbart"]),
+        *_slow("t5", ["bart", "mt5", "mbart"]),
     ],
 )
 def test_other_architectures_equal_the_stock_model(script, family, flags):
@@ -172,7 +172,7 @@ def _validation_loss(lab, family, folder):
     [
         ("gpt2", "--activation-checkpointing"),
         ("bert", "--lora-targets query,value --lora-alpha 3 --lr 0.1 --checkpoint-format full"),
-        ("t5", "--fsdp-version 1 --wrap size --min-params 700"),
+        pytest.param("t5", "--fsdp-version 1 --wrap size --min-params 700", marks=pytest.mark.slow),
     ],
 )
 def test_lora_saves_little_resumes_anywhere_and_exports_what_it_scored(lab, family, flags):

@@ -28,7 +28,7 @@ def _ignored(_):
     return found
 
 
-@pytest.mark.parametrize("flags", [LORA, "--freeze *.0.*"])
+@pytest.mark.parametrize("flags", [LORA, pytest.param("--freeze *.0.*", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "family", ["gpt2", *(pytest.param(x, marks=pytest.mark.slow) for x in ("t5", "bert"))]
 )

@@ -24,7 +24,14 @@ def _planned_peak(scratch, number):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "number"), [(1, 2), (2, 3), (2, 6), (3, 14), (2, 18), (2, 19), (2, 21)]
+    ("ranks", "number"),
+    [
+        (1, 2),
+        (2, 3),
+        (2, 18),
+        (2, 21),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(2, 6), (3, 14), (2, 19)]),
+    ],
 )
 def test_the_plan_is_within_a_tenth_of_the_measured_peak(tmp_path, ranks, number):
     result = on_ranks(ranks, _planned_peak, tmp_path, number)[0]

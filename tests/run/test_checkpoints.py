@@ -71,8 +71,8 @@ def _saving_only(steps, _):
         ("gpt2", "--precision fp16 --activation-checkpointing"),
         ("gpt2", "--fsdp-version 1 --sharding none"),
         ("gpt2", "--precision bf16 --reduce-dtype bf16 --checkpoint-format full"),
-        ("t5", "--precision bf16"),
-        ("bert", "--precision bf16 --fsdp-version 1"),
+        pytest.param("t5", "--precision bf16", marks=pytest.mark.slow),
+        pytest.param("bert", "--precision bf16 --fsdp-version 1", marks=pytest.mark.slow),
     ],
 )
 def test_resume_is_bit_for_bit(lab, name, flags):
@@ -122,7 +122,7 @@ def _freeze_a_block(_):
     patch.setattr(models, "open_model", frozen)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [pytest.param(1, marks=pytest.mark.slow), 2])
 @pytest.mark.deep
 def test_a_save_at_step_0_and_frozen_weights(lab, version):
     flags, out = f"--fsdp-version {version} --lr-schedule constant --resume", lab.new_path()

@@ -250,6 +250,7 @@ def _stop_at_step_2(folder, _):
     before_each_step(lambda state: state.step == 1 and os.kill(os.getpid(), signal.SIGTERM))
 
 
+@pytest.mark.parametrize("family", ["gpt2", "bert", pytest.param("t5", marks=pytest.mark.slow)])
 def test_a_folder_alone_finishes_its_run(lab, family):
     flags = f"--model {family}-dropout --train-data {lab.train_data.name} --epochs 2 --seed 3"
     flags += " --lr 0.02 --batch-size 3 --warmup-steps 1 --grad-norm-type inf --eval-every 2"
