@@ -26,7 +26,10 @@ choose_python() {
 export PYTHONPATH=$root/distributed/fsdp:$root/benchmarks:$root/tools${PYTHONPATH:+:$PYTHONPATH}
 case ${1:-} in
   -h | --help) sed -n '2,6s/^# //p' "${BASH_SOURCE[0]}" ;;
-  test) choose_python requirements-test.txt; cd "$root"; exec "$python" -m pytest "${@:2}" ;;
+  test)
+    needs=requirements-test.txt
+    if [[ " $* " == *" --gpu "* ]]; then needs=tests/gpu/requirements.txt; fi
+    choose_python "$needs"; cd "$root"; exec "$python" -m pytest "${@:2}" ;;
   smoke) choose_python requirements.txt offline; exec "$python" "$root/tools/smoke.py" "${@:2}" ;;
   gpu-report) choose_python requirements.txt offline; exec "$python" "$root/benchmarks/gpu_report.py" "${@:2}" ;;
   sweep) choose_python requirements-test.txt; exec "$python" "$root/tools/sweep.py" "${@:2}" ;;

@@ -98,6 +98,12 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run only the tests that need a GPU")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The other tests import packages that a GPU's machine need not have."""
+    if config.getoption("--gpu") and collection_path.parent == _tests:
+        return collection_path.name != "gpu"
+
+
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if item.get_closest_marker("slow") and not config.getoption("--slow"):

@@ -10,7 +10,7 @@ def _check(path: Path) -> None:
 
     for line in path.read_text().splitlines():
         if line.startswith("-r "):
-            _check(path.with_name(line[3:]))
+            _check(path.parent / line[3:])
         elif line and not line.startswith("#"):
             wanted = Requirement(line)
             if wanted.marker and not wanted.marker.evaluate():
