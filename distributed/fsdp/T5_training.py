@@ -20,7 +20,13 @@ from finetuning.data import Batch, Document, Example
 from finetuning.ranks import say
 from utils.activation_checkpointing import checkpoint_activations
 from utils.checkpoint import TrainState
-from utils.gradients import accumulate, clip_gradients, count_targets, decay_groups
+from utils.gradients import (
+    accumulate,
+    clip_gradients,
+    count_targets,
+    decay_groups,
+    step_on_local_shards,
+)
 from utils.initialization import materializer
 from utils.loss import Loss
 from utils.ranks import make_mesh
@@ -94,14 +100,18 @@ def shard(model: nn.Module, units: list[nn.Module], args: run.Flags) -> nn.Modul
     for unit in [*units, model]:
         materialize(unit)  # Only now does it get its weights, so only one unit is ever whole.
         unsharded = run.place_whole_weights(unit, args)  # Frozen ones, if nothing is sharded.
+        stays_gathered = (
+            unit is model  # The backward pass starts with the root.
+            or args.sharding == "grad-op"
+            or run.little_to_free(unit.parameters(), unsharded)
+        )
         fully_shard(
             unit,
             mesh=mesh,
             mp_policy=mixed_precision,
             offload_policy=args.offload,
             ignored_params=unsharded,
-            # The backward pass starts with the root, so that stays gathered.
-            reshard_after_forward=unit is not model and args.sharding != "grad-op",
+            reshard_after_forward=not stays_gathered,
         )
     limit_inflight_gathers(model, units, limit=args.max_inflight_gathers)
     run.tune_for_cpu(model, args.device)
@@ -110,7 +120,9 @@ def shard(model: nn.Module, units: list[nn.Module], args: run.Flags) -> nn.Modul
 
 def train_step(state: TrainState, batches: list[Batch], args: run.Flags) -> dict[str, Tensor]:
     """One optimizer step. Returns what to log, of which the ranks add up all but the norm."""
-    model = state.model.train()
+    model = state.model
+    if not model.training:  # Setting it visits every module, which takes milliseconds.
+        model.train()
     targets = count_targets(sum(len(batch.targets) for batch in batches), args.device)
     step_loss = torch.zeros((), device=args.device)
     for batch in accumulate(model, batches, keep_gathered=args.sharding == "grad-op"):
@@ -179,6 +191,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # 5. Build the optimizer on the shards. The state is all that a checkpoint holds.
     groups = decay_groups(model, args.weight_decay)
     optimizer = torch.optim.AdamW(groups, lr=args.lr, betas=args.betas, fused=True)
+    step_on_local_shards(optimizer)
     scaler = args.precision.scaler()
     state = TrainState(model, optimizer, scaler=scaler, trained_only=args.saves_trained_only)
 

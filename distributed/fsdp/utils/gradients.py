@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from .errors import UserError, require_one_model
 
 _Batch = TypeVar("_Batch")
+_PIECE = 2**20  # Values of which one norm is taken.
 _checked_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -89,6 +90,7 @@ def own_weights(module: nn.Module) -> Iterator[nn.Parameter]:
             yield from own_weights(child)
 
 
+@torch.no_grad()
 def clip_gradients(
     model: nn.Module, max_norm: float, norm_type: float = 2.0, loss_scale: float = 1.0
 ) -> Tensor:
@@ -107,7 +109,8 @@ def clip_gradients(
     if loss_scale != 1:
         for gradient in gradients:
             gradient /= loss_scale
-    replicas = [dist.get_world_size() // _count_shards(model, weight) for weight in weights]
+    ranks = dist.get_world_size()
+    replicas = [ranks // _count_shards(model, weight) for weight in weights]
     device = _compute_device(model, trained[0])
     norm = global_norm(gradients, norm_type, replicas=replicas, device=device)
     if max_norm:
@@ -155,8 +158,30 @@ def _scale(gradients: list[Tensor], factor: Tensor) -> None:
 
 def local_gradients(parameters: Iterable[nn.Parameter]) -> list[Tensor]:
     """This rank's share of each gradient."""
-    gradients = [weight.grad for weight in parameters if weight.grad is not None]
-    return [part.to_local() if isinstance(part, DTensor) else part for part in gradients]
+    return [_local(weight.grad) for weight in parameters if weight.grad is not None]
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def step_on_local_shards(optimizer: torch.optim.Optimizer) -> None:
+    """Have Adam or AdamW work on plain tensors. Its state stays sharded, and its result the same.
+
+    DTensor would work out anew where each result lies, which takes seconds at the first step.
+    Any other optimizer is left alone, since it may need more of a weight than one shard.
+    """
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        return
+
+    def list_local_tensors(group: dict[str, Any], *lists: list[Tensor]) -> Any:
+        result = type(optimizer)._init_group(optimizer, group, *lists)  # type: ignore[attr-defined]
+        for tensors in lists:
+            tensors[:] = map(_local, tensors)
+        return result
+
+    # No public hook lies between Adam's listing of its tensors and its update of them.
+    vars(optimizer)["_init_group"] = list_local_tensors
 
 
 def global_norm(
@@ -174,8 +199,10 @@ def global_norm(
     # An fp32 norm loses digits on a long tensor, and with them its independence of the sharding.
     pieces: dict[int, list[Tensor]] = {}
     for gradient, copies in zip(gradients, replicas, strict=True):
-        if gradient.numel():
-            pieces.setdefault(copies, []).extend(gradient.flatten().split(2**20))
+        if gradient.numel() > _PIECE:
+            pieces.setdefault(copies, []).extend(gradient.flatten().split(_PIECE))
+        elif gradient.numel():
+            pieces.setdefault(copies, []).append(gradient)
     norms = {
         copies: nn.utils.get_total_norm(tensors, norm_type).to(device, torch.float64)
         for copies, tensors in (pieces or {1: []}).items()

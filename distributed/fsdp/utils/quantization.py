@@ -49,6 +49,10 @@ class NF4Linear(nn.Module):
         output = _Product.apply(input, self.codes, self.scales, shape)
         return output if self.bias is None else output + self.bias
 
+    def dequantize(self, codes: Tensor, scales: Tensor, like: Tensor) -> Tensor:
+        """From its whole parameters, in the type of the tensor that it will multiply."""
+        return _dequantized(codes, scales, (self.out_features, self.in_features), like)
+
     def weight_of(self, codes: Tensor, scales: Tensor) -> Tensor:
         """From its whole parameters: in fp32, and laid out as in the layer that it replaced."""
         shape = self.out_features, self.in_features

@@ -18,6 +18,7 @@ from utils.initialization import DeferredWeight, values_of
 from ..models.architectures import auto_class_name, class_with_towers, predicts_tokens
 from ..models.hub import hub_revision
 from .files import loading, name_in_peft, read_tensors
+from .product import adapted
 from .targets import choose_targets
 
 _PEFT_TASKS = {"AutoModelForCausalLM": "CAUSAL_LM", "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM"}
@@ -120,24 +121,9 @@ def inject(model: Any, settings: dict[str, Any]) -> None:
             layer.lora_A.to_empty(device="cpu")
             layer.lora_B.to_empty(device="cpu")
             layer.reset_lora_parameters("default", init_lora_weights=True)
-        layer.forward = MethodType(_adapted, layer)
+        layer.forward = MethodType(adapted, layer)
     if tokens:
         train_tokens(model, tokens)
-
-
-def _adapted(layer: Any, hidden: Tensor) -> Tensor:
-    """peft's forward pass, but the product itself scales and adds, which spares two passes."""
-    up = layer.lora_B["default"]
-    if layer.disable_adapters or type(up) is not nn.Linear:  # It is a unit, which must be called.
-        return type(layer).forward(layer, hidden)
-    rows = hidden.flatten(0, -2)
-    down = layer.lora_A["default"](layer.lora_dropout["default"](rows))
-    output = layer.base_layer(rows)
-    # The output of any other layer may be a view, or have FSDP's hook on it.
-    in_place = type(layer.base_layer) in (nn.Linear, quantization.NF4Linear)
-    add_product = output.addmm_ if in_place else output.addmm
-    output = add_product(down, up.weight.T, alpha=layer.scaling["default"])
-    return output.unflatten(0, hidden.shape[:-1])
 
 
 def train_tokens(model: Any, tokens: list[int] | dict[str, list[int]]) -> None:

@@ -1,4 +1,4 @@
-"""Faster ways to compute the same as transformers does: fused GELU and norms, and compiling."""
+"""Faster ways to compute the same as transformers does: fused kernels, and compiling."""
 
 import inspect
 from functools import partial
@@ -10,11 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
+from .architectures import OUR_ATTENTION
 from .attention import T5_ATTENTION, fold_mask_into_bias
 from .head import ChunkedHead
+from .rotary import fuse_rotation
 
 
-def fuse_kernels(model: nn.Module) -> None:
+def fuse_kernels(model: Any) -> None:
     # Methods, since torch.compile would take each block's own `partial` for different code.
     for module in model.modules():
         kind = type(module).__name__
@@ -24,6 +26,8 @@ def fuse_kernels(model: nn.Module) -> None:
             module.forward = MethodType(_rms_norm, module)
         elif kind in T5_ATTENTION:
             fold_mask_into_bias(module)
+        elif kind.endswith("Attention") and model.config.model_type in OUR_ATTENTION:
+            fuse_rotation(module)
 
 
 def _gelu(_: nn.Module, hidden: Tensor) -> Tensor:

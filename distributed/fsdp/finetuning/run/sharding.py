@@ -3,11 +3,12 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import finetuning
 from utils import fsdp1
@@ -137,6 +138,12 @@ def place_whole_weights(unit: nn.Module, args: Flags) -> set[nn.Parameter]:
         moved = nn.Parameter(weight.data.to(args.device, copy=True), requires_grad=False)
         torch.utils.swap_tensors(weight, moved)  # In place, so that it stays tied.
     return whole
+
+
+def little_to_free(weights: Iterable[Tensor], unsharded: Iterable[Tensor]) -> bool:
+    """Whether FSDP gathers under a tenth of a unit's `weights`, as for LoRA on one rank."""
+    total = sum(weight.numel() for weight in weights)
+    return sum(weight.numel() for weight in unsharded) > 0.9 * total
 
 
 def managed_weights(model: Any, weights: list[nn.Parameter], args: Flags) -> list[nn.Parameter]:
