@@ -32,6 +32,7 @@ class Outcome(NamedTuple):
     name: str
     failed: bool
     result: Any = None  # What the case returned on rank 0.
+    out_of_memory: bool = False
 
 
 def run_cases(cases: dict[str, Case], ranks: int, limit: float = 3600) -> dict[str, Any]:
@@ -82,8 +83,9 @@ def _run_one_group(
                     return
                 time.sleep(0.2)
             if not result.exists():
-                print(f"{name} failed:\n{(scratch / 'log').read_text()[-12000:]}", file=sys.stderr)
-                yield Outcome(name, failed=True)
+                output = (scratch / "log").read_text()
+                print(f"{name} failed:\n{output[-12000:]}", file=sys.stderr)
+                yield Outcome(name, failed=True, out_of_memory="ran out of GPU memory" in output)
                 return
             yield Outcome(name, failed=False, result=json.loads(result.read_text()))
         group.wait()

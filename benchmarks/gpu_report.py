@@ -11,11 +11,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from driver import Case
+from driver import Case, run_cases
 
 import torch
 
 import smoke
+from finetuning.planner.advice import USABLE
 from report import PEERS, Report
 from works import Work
 
@@ -46,12 +47,14 @@ _TINY_LLAMA = _LLAMA | {
     "num_key_value_heads": 2,
 }
 _T5_BASE = {"d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}
-_QLORA = "--lora-rank 16 --quantize nf4 --activation-checkpointing"
+_LORA = "--lora-rank 16"
+_QLORA = f"{_LORA} --quantize nf4 --activation-checkpointing"
 _WORKS = {
-    "lora-8b": Work("gpt2", _LLAMA_8B, rows=1, length=4096, flags="--lora-rank 16", gib=70),
-    "qlora-8b": Work("gpt2", _LLAMA_8B, rows=1, length=2048, flags=_QLORA, gib=20),
+    "lora-8b": Work("gpt2", _LLAMA_8B, rows=2, length=4096, accumulations=16, flags=_LORA),
+    "lora-8b-one-row": Work("gpt2", _LLAMA_8B, rows=1, length=4096, flags=_LORA),
+    "qlora-8b": Work("gpt2", _LLAMA_8B, rows=1, length=2048, flags=_QLORA),
     "llama-1b": Work("gpt2", _LLAMA, rows=4, length=2048),
-    "chat-lora": Work("gpt2", _LLAMA, rows=4, length=2048, chats=True, flags="--lora-rank 16"),
+    "chat-lora": Work("gpt2", _LLAMA, rows=4, length=2048, chats=True, flags=_LORA),
     "gpt2-large": Work("gpt2", {"n_embd": 1280, "n_layer": 36, "n_head": 20}, rows=8, length=1024),
     "gpt2": Work("gpt2", {}, rows=16, length=1024),
     "bert-base": Work("bert", {}, rows=64, length=512),
@@ -104,10 +107,11 @@ def _sized_for(device: str, work: Work) -> Work:
 
 
 def _check(report: Report, args: argparse.Namespace, scratch: str) -> None:
+    precision = "fp16" if smoke.gpu_lacks_bf16() else "bf16"
     cases: dict[str, Case] = {}
     for work in _PARITY_WORKS:
-        name = f"{work.script}: bf16 against plain fp32"
-        cases[name] = "measuring:parity", [scratch, _sized_for(args.device, work)]
+        name = f"{work.script}: {precision} against plain fp32"
+        cases[name] = "measuring:parity", [scratch, _sized_for(args.device, work), precision]
     report.run(cases)
 
     extras = {"bf16": "--precision bf16"} if args.device == "cpu" else smoke.gpu_cases()
@@ -116,23 +120,31 @@ def _check(report: Report, args: argparse.Namespace, scratch: str) -> None:
             "smoke: compile", {"skipped": "it is slow, so it runs only with an empty --works"}
         )
     table = smoke.run_smoke(extras, args.ranks, limit=report.deadline - time.monotonic())
-    for check in table["t5"]:
-        failed = [script for script in table if not table[script][check]]
+    for check in table["gpt2"]:
+        failed = [script for script in table if not table[script].get(check, True)]
         result: dict[str, Any] = {"passed": not failed, "notes": ", ".join(failed)}
         if failed and time.monotonic() > report.deadline:
             result["notes"] += "; time ran out"
         report.add(f"smoke: {check}", result)
 
 
-def _race(report: Report, args: argparse.Namespace, scratch: str, name: str) -> None:
+def _plans(report: Report, args: argparse.Namespace, scratch: str) -> dict[str, int]:
+    """The bytes that each work needs of a GPU."""
+    if args.device == "cpu":
+        return {}
+    names = [name for name in args.works if not smoke.lacking_for(_WORKS[name].flags)]
+    cases: dict[str, Case] = {name: ("measuring:plan", [scratch, _WORKS[name]]) for name in names}
+    return run_cases(cases, args.ranks, limit=report.deadline - time.monotonic())
+
+
+def _race(
+    report: Report, args: argparse.Namespace, scratch: str, name: str, planned: int | None
+) -> None:
     work = _sized_for(args.device, _WORKS[name])
     label = f"{name}, {work.shape}"
     lacking = smoke.lacking_for(work.flags)
-    if (
-        args.device == "cuda"
-        and torch.cuda.get_device_properties(0).total_memory < work.gib * 2**30
-    ):
-        lacking = f"a card of {work.gib} GiB"
+    if planned and planned > USABLE * torch.cuda.get_device_properties(0).total_memory:
+        lacking = f"a card of {planned / USABLE / 2**30:.0f} GiB"
     if lacking:
         report.add(f"{label}: ours", {"skipped": f"it needs {lacking}"})
         return
@@ -170,8 +182,9 @@ def main(argv: list[str] | None = None) -> int:
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{scratch}/compiled")
         if not args.no_checks:
             _check(report, args, scratch)
+        plans = _plans(report, args, scratch)
         for name in args.works:
-            _race(report, args, scratch, name)
+            _race(report, args, scratch, name, planned=plans.get(name))
     print(f"\n{report.write()}\nWritten to {args.output}")
     return 0 if all(row.get("passed", True) for row in report.rows.values()) else 1
 

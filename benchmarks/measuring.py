@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import json
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,9 @@ import racing
 from finetuning.data import IGNORE, Batch
 from finetuning.planner import advice
 from finetuning.ranks import gather, local_rank
-from works import AUTO_CLASSES, Work, write_data, write_model
+from works import AUTO_CLASSES, Work, write_base, write_data, write_model
 
-_EPOCH_STEPS = 8
+_EPOCH_BATCHES = 8
 _Result = dict[str, Any]
 
 
@@ -43,15 +44,32 @@ def _new_folder(parent: Path | str) -> Path:
 
 
 def _write_work(scratch: str, work: Work, *, weights: torch.dtype | None = None) -> Path:
-    if "--lora-rank" in work.flags:  # LoRA needs a base.
-        weights = torch.bfloat16
-    # A work's cases share one folder, since real weights take long to write.
-    folder = Path(scratch, hashlib.sha256(repr((work, weights)).encode()).hexdigest()[:16])
+    """A work's cases share one folder."""
+    folder = _folder_for(scratch, work, weights)
     if dist.get_rank() == 0 and not (folder / "data.jsonl").exists():
         write_model(work, folder, weights=weights)
-        write_data(work, folder, examples=work.rows * dist.get_world_size() * _EPOCH_STEPS)
+        batches = max(_EPOCH_BATCHES, work.accumulations)
+        write_data(work, folder, examples=batches * work.rows * dist.get_world_size())
     gather(None)
     return folder
+
+
+def _write_work_with_base(scratch: str, work: Work) -> Path:
+    """LoRA needs weights. They are large, so the works of one model share them."""
+    folder = _write_work(scratch, work)
+    if dist.get_rank() == 0 and work.is_lora and not any(folder.glob("*.safetensors")):
+        base = _folder_for(scratch, work.config)
+        if not base.exists():
+            write_model(work, base, weights=None)
+            write_base(work, base)
+        for file in base.glob("*.safetensors*"):
+            (folder / file.name).hardlink_to(file)
+    gather(None)
+    return folder
+
+
+def _folder_for(scratch: str, *contents: object) -> Path:
+    return Path(scratch, hashlib.sha256(repr(contents).encode()).hexdigest()[:16])
 
 
 def _train(work: Work, folder: Path, flags: str) -> list[_Result]:
@@ -67,7 +85,7 @@ def _train(work: Work, folder: Path, flags: str) -> list[_Result]:
 
 def speed(scratch: str, work: Work, contender: str, flags: str = "") -> _Result:
     """Of the second of two epochs, so that compiling and warming up are left to the first."""
-    folder = _write_work(scratch, work)
+    folder = _write_work_with_base(scratch, work)
     device = _clean_device()
     argv = [*work.argv(folder), "--output-dir", str(_new_folder(scratch)), "--epochs", "2"]
     torch.compiler.reset()
@@ -83,30 +101,34 @@ def speed(scratch: str, work: Work, contender: str, flags: str = "") -> _Result:
     }
 
 
-def parity(scratch: str, work: Work) -> _Result:
-    """Our sharded bf16 steps against the stock model in fp32, on the same batches."""
+def parity(scratch: str, work: Work, precision: str) -> _Result:
+    """Our sharded 16-bit steps against the stock model in fp32, on the same batches."""
     folder = _write_work(scratch, work._replace(dropout=0.0), weights=torch.float32)
     device = _clean_device()
     script = racing.import_script(work.script)
     with patch.object(script, "summed_loss", wraps=script.summed_loss) as calls:
-        flags = "--precision bf16 --max-steps 3 --lr 1e-4 --lr-schedule constant --weight-decay 0"
-        log = _train(work, folder, flags)
+        flags = "--max-steps 3 --lr 1e-4 --lr-schedule constant --weight-decay 0"
+        log = _train(work, folder, f"--precision {precision} {flags}")
 
     plain = AUTO_CLASSES[work.script].from_pretrained(folder).to(device)
     optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-4, weight_decay=0)
-    loss_gap = norm_gap = 0.0
+    loss_gap = 0.0
+    norm_gaps = []
     for entry, call in zip(log, calls.call_args_list, strict=True):
         _, batch = call.args
         batches = gather(_stock_inputs(batch))
         totals = [_stock_total(plain, inputs, device) for inputs in batches]
         targets = sum(gather(len(batch.targets)))
         loss = torch.stack(totals).sum() / targets
+        loss_gap = max(loss_gap, abs(entry["loss"] / loss.item() - 1))
+        if entry["grad_norm"] is None:  # fp16 overflowed, so the script left out this step.
+            continue
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0).item()
         optimizer.step()
         optimizer.zero_grad()
-        loss_gap = max(loss_gap, abs(entry["loss"] / loss.item() - 1))
-        norm_gap = max(norm_gap, abs(entry["grad_norm"] / norm - 1))
+        norm_gaps.append(abs(entry["grad_norm"] / norm - 1))
+    norm_gap = max(norm_gaps, default=math.inf)
     return {
         "passed": loss_gap < 0.005 and norm_gap < 0.1,
         "notes": f"loss within {loss_gap:.2%}, gradient norm within {norm_gap:.1%}",
@@ -174,14 +196,17 @@ class _LiveBytes(TorchDispatchMode):
         return result
 
 
+def plan(scratch: str, work: Work) -> int:
+    """The bytes that the planner expects at a rank's peak."""
+    with patch.object(advice, "peak", wraps=advice.peak) as calls:
+        _train(work, _write_work(scratch, work), "--dry-run")
+    return advice.peak(*calls.call_args.args).total()
+
+
 def planned_peak(scratch: str, work: Work) -> _Result:
     """The planner's figure, against the peak of the second step."""
-    folder = _write_work(scratch, work)
-    with patch.object(advice, "peak", wraps=advice.peak) as calls:
-        _train(work, folder, "--dry-run")
-    planned = advice.peak(*calls.call_args.args).total()
-    del calls  # It holds the planner's model.
-
+    planned = plan(scratch, work)
+    folder = _write_work_with_base(scratch, work)
     if _clean_device().type == "cpu":
         measured = _peak_on_a_cpu(work, folder)
     else:

@@ -191,13 +191,19 @@ def _plain(
         sampler.set_epoch(epoch)
         dist.barrier(host_group())
         started = _now(args.device)
-        for batch in loader:
+        for number, batch in enumerate(loader, 1):
             inputs = {name: batch[name].to(args.device, non_blocking=True) for name in batch}
-            model(**inputs).loss.backward()
+            (model(**inputs).loss / _accumulations(args)).backward()
+            if number % _accumulations(args):
+                continue
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
             optimizer.step()
             optimizer.zero_grad()
     return {"seconds": _now(args.device) - started, "tokens": stock.tokens}
+
+
+def _accumulations(args: run.Flags) -> int:
+    return args.global_batch_size // (args.batch_size * args.ranks)
 
 
 def _liger(stock: _Stock, args: run.Flags) -> Result:
@@ -246,6 +252,7 @@ def _trainer(stock: _Stock, args: run.Flags, *, trl: str | None = None) -> Resul
         bf16=args.precision.compute == torch.bfloat16,
         fp16=args.precision.compute == torch.float16,
         per_device_train_batch_size=args.batch_size,
+        gradient_accumulation_steps=_accumulations(args),
         num_train_epochs=args.epochs,
         learning_rate=args.lr,
         optim="adamw_torch_fused",

@@ -47,7 +47,10 @@ class Report:
         """On one new group of ranks."""
         self.rows |= dict.fromkeys(cases, _OUT_OF_TIME)
         for outcome in each_outcome(cases, self._args.ranks, self.deadline):
-            self.add(outcome.name, {"passed": False} if outcome.failed else outcome.result)
+            result = {"passed": False} if outcome.failed else outcome.result
+            if outcome.out_of_memory and outcome.name.partition(": ")[2] in PEERS:
+                result = {"skipped": "it ran out of GPU memory"}  # Which is no fault of ours.
+            self.add(outcome.name, result)
 
     def add(self, name: str, result: dict[str, Any]) -> None:
         self.rows[name] = result

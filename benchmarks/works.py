@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import transformers
+from safetensors.torch import save_file
 
 from make_tiny_model import make_tiny_model
 
@@ -31,12 +33,17 @@ class Work(NamedTuple):
     dropout: float = 0.1
     chats: bool = False  # Of uneven length, in place of text that fills every row.
     flags: str = ""
-    gib: int = 0  # That a card must have for it.
+    accumulations: int = 1  # Micro-batches a step.
 
     @property
     def shape(self) -> str:
         sizes = [self.rows, self.length, self.target_length]
-        return " x ".join(str(size) for size in sizes if size)
+        shape = " x ".join(str(size) for size in sizes if size)
+        return shape if self.accumulations == 1 else f"{self.accumulations} of {shape}"
+
+    @property
+    def is_lora(self) -> bool:
+        return "--lora-rank" in self.flags
 
     @property
     def is_llama(self) -> bool:
@@ -49,7 +56,12 @@ class Work(NamedTuple):
         words += ["--batch-size", str(self.rows), "--max-length", str(self.length)]
         if self.script == "t5":
             words += ["--max-target-length", str(self.target_length)]
-        if not any(folder.glob("*.safetensors")):
+        if self.accumulations > 1:
+            examples = self.accumulations * self.rows * dist.get_world_size()
+            words += ["--global-batch-size", str(examples)]
+        if self.is_lora:
+            words.append("--no-merge")  # Or the run would ask for room for a whole export.
+        elif not any(folder.glob("*.safetensors")):
             words.append("--from-scratch")
         return [*words, "--no-run_validation", *self.flags.split()]
 
@@ -65,14 +77,31 @@ def write_model(work: Work, folder: Path, *, weights: torch.dtype | None) -> Non
             if "drop" in name or name.endswith("token_id"):
                 settings[name] = value
         config = transformers.AutoConfig.for_model(**settings | work.config)
+        config.dtype = torch.bfloat16 if work.is_lora else None
         config.save_pretrained(folder)
     if work.chats:
         (folder / "chat_template.jinja").write_text(_CHAT_TEMPLATE)
     if weights:
         torch.manual_seed(0)
-        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-            model = AUTO_CLASSES[work.script].from_config(config, dtype=weights)
-        model.save_pretrained(folder)
+        AUTO_CLASSES[work.script].from_config(config, dtype=weights).save_pretrained(folder)
+
+
+def write_base(work: Work, folder: Path) -> None:
+    """Random bf16 weights for the config in `folder`, of which only one is in memory at a time."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        model = AUTO_CLASSES[work.script].from_config(config, dtype=torch.bfloat16)
+    torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    files = {}
+    for name, blank in model.named_parameters():
+        weight = torch.ones_like(blank, device=device)
+        if weight.ndim > 1:  # Not a norm's.
+            weight.normal_(std=config.initializer_range)
+        files[name] = f"{name}.safetensors"
+        save_file({name: weight}, folder / files[name], metadata={"format": "pt"})
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def write_data(work: Work, folder: Path, examples: int) -> None:

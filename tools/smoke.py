@@ -24,6 +24,7 @@ import transformers
 
 import launcher
 from make_tiny_model import make_tiny_model
+from works import Work, write_data, write_model
 
 _COMMON = "--max-steps 20 --max-length 64 --lr 0.01 --test-batch-size 64 --eval-first"
 _GPU_CASES = {
@@ -36,6 +37,16 @@ _GPU_CASES = {
     "QLoRA": "--lora-rank 4 --quantize nf4 --lr 0.05",
     "compile": "--compile",
 }
+_CHAT_MODEL = {
+    "model_type": "llama",
+    "vocab_size": 300,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+_MARKS = {True: "pass", False: "FAIL", None: "-"}
 # Of each short example: the folder and the last step of each run.
 _SHORT_RUNS = {"whole": ("whole", 8), "first": ("broken", 4), "resumed": ("broken", 8)}
 
@@ -69,6 +80,14 @@ def _passes(check: Callable[[], bool]) -> bool:
         return check()
     except (OSError, ValueError):  # The run did not get as far as writing this.
         return False
+
+
+def _write_chats(folder: Path) -> str:
+    """Returns their flags. A GPU's kernel for padding-free batches can serve this model."""
+    work = Work("gpt2", _CHAT_MODEL, rows=4, length=64, dropout=0.0, chats=True)
+    write_model(work, folder, weights=torch.float32)
+    write_data(work, folder, examples=40)
+    return f"--model {folder} --train-data {folder}/data.jsonl --val-data {folder}/data.jsonl"
 
 
 def _cases(example: str, folder: Path, extras: dict[str, str]) -> dict[str, Case]:
@@ -109,12 +128,14 @@ def run_smoke(
     with tempfile.TemporaryDirectory() as scratch:
         folders = {name: Path(scratch, name) for name in launcher.SCRIPTS}
         cases: dict[str, Case] = {}
+        own = dict.fromkeys(folders, extras)
+        own["gpt2"] = extras | {"chats": _write_chats(Path(scratch, "chats"))}
         for example, folder in folders.items():
-            cases |= _cases(example, folder, extras)
+            cases |= _cases(example, folder, own[example])
         # Compiling is the slowest, so it comes last under a limit.
         order = sorted(cases, key=lambda name: "compile" in name)
         done = set(run_cases({name: cases[name] for name in order}, ranks, limit))
-        return {name: _checks(name, folder, extras, done) for name, folder in folders.items()}
+        return {name: _checks(name, folder, own[name], done) for name, folder in folders.items()}
 
 
 def losses_of(example: str, argv: list[str]) -> list[float]:
@@ -170,8 +191,8 @@ def run_short_smoke(ranks: int, limit: float = 3600) -> dict[str, dict[str, bool
 def _print_table(table: dict[str, dict[str, bool]]) -> None:
     widths = {name: max(4, len(name)) + 2 for name in table}
     print(f"{'':20}" + "".join(name.ljust(widths[name]) for name in table))
-    for check in next(iter(table.values())):
-        marks = {name: "pass" if table[name][check] else "FAIL" for name in table}
+    for check in dict.fromkeys(check for checks in table.values() for check in checks):
+        marks = {name: _MARKS[table[name].get(check)] for name in table}
         print(f"{check:20}" + "".join(marks[name].ljust(widths[name]) for name in table))
 
 
@@ -184,9 +205,13 @@ def lacking_for(flags: str) -> str | None:
     return None
 
 
+def gpu_lacks_bf16() -> bool:
+    return torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def gpu_cases() -> dict[str, str]:
     extras = dict(_GPU_CASES)
-    if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):
+    if gpu_lacks_bf16():
         print(f"This GPU has no bf16, so {extras.pop('bf16')} is left out.")
     if lacking := lacking_for(extras["QLoRA"]):
         print(f"{extras.pop('QLoRA')} is left out, since it needs {lacking}.")

@@ -208,7 +208,7 @@ def test_the_smoke_run_s_checks_pass_and_can_fail(monkeypatch):
     monkeypatch.setattr(smoke, "run_cases", _on_lasting_ranks)
     monkeypatch.setattr(smoke.launcher, "SCRIPTS", {"gpt2": "GPT2_training.py"})
     checks = smoke.run_smoke({"no learning": "--lr 0 --max-steps 1"}, ranks=1)["gpt2"]
-    assert [name for name in checks if not checks[name]] == ["no learning"] and len(checks) == 5
+    assert [name for name in checks if not checks[name]] == ["no learning"] and checks["chats"]
 
 
 @pytest.mark.slow

@@ -294,7 +294,9 @@ def test_other_launchers_join_or_are_told_how():
     assert "consecutive" in on_ranks(3, _join_again, {}, "aba")[1]
 
 
-def _one_gpu_each():
+def _one_gpu_each(capability=(9, 0), built_for="sm_75 sm_80 sm_90a sm_100"):
+    patch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    patch.setattr(torch.cuda, "get_arch_list", built_for.split)
     patch.setattr(torch.cuda, "device_count", lambda: 1)
     patch.setattr(torch.cuda, "is_available", lambda: True)
     patch.setattr(torch.version, "cuda", "13.0")
@@ -306,6 +308,13 @@ def _one_gpu_each():
 
 def test_ranks_that_each_see_one_gpu_take_it():
     assert on_ranks(2, _one_gpu_each) == [torch.device("cuda", 0)] * 2
+
+
+def test_a_card_without_kernels_in_this_torch_is_refused():
+    for card in [(7, 0), (12, 0)]:
+        attempt_on_ranks(2, _one_gpu_each, card).refused(f"capability {card[0]}.0", "Install")
+    for card, built_for in [((8, 9), "sm_86"), ((12, 0), "compute_100"), ((9, 4), "gfx942")]:
+        attempt_on_ranks(2, _one_gpu_each, card, built_for).ok()
 
 
 def _hub(folder, _):

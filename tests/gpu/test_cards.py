@@ -12,6 +12,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.deep]
 RANKS = min(2, torch.cuda.device_count())
 
 
+def _has_bf16():
+    """On a rank, since a process that has asked can no longer fork."""
+    return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 @pytest.mark.parametrize(
     "flags",
     [
@@ -22,6 +27,8 @@ RANKS = min(2, torch.cuda.device_count())
     ],
 )
 def test_a_run_equals_a_plain_process_on_the_cpu(lab, family, flags):
+    if "bf16" in flags and not on_ranks(1, _has_bf16)[0]:
+        pytest.skip("this GPU has no bf16")
     check_parity(lab, family, flags, RANKS, exact="bf16" not in flags)
 
 
@@ -42,6 +49,15 @@ def test_flat_calls_equal_padded_ones(lab, flags, window):
     assert losses(flat.out) == pytest.approx(
         losses(padded.out), abs=1e-4 if "fp32" in flags else 0.03
     )
+
+
+@pytest.mark.parametrize("flags", ["", "--compile", "--lora-rank 4"])
+def test_plain_text_under_a_sliding_window_equals_the_cpu_s(lab, flags):
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "initializer_range": 0.2}
+    flags += f" --model {tiny_model(lab, 'mistral', sliding_window=5, **sizes)} --max-steps 3"
+    on_a_card = lab.train("gpt2", f"{flags} --precision auto", RANKS)
+    on_a_cpu = lab.train("gpt2", f"{flags} --device cpu --no-compile", RANKS)
+    assert losses(on_a_card.out) == pytest.approx(losses(on_a_cpu.out), abs=0.03)
 
 
 @pytest.mark.parametrize(

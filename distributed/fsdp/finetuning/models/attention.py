@@ -30,7 +30,13 @@ class FlatLayout:
     """
 
     lengths: list[int]
+    bound: int  # No example is longer. The GPU's kernel starts this much work for each.
     sharing: Sharing | None = None
+
+    @classmethod
+    def of(cls, lengths: list[int], sharing: Sharing | None = None) -> "FlatLayout":
+        """The bound is a power of two, so that it takes few values."""
+        return cls(lengths, bound=1 << (max(lengths) - 1).bit_length(), sharing=sharing)
 
 
 def attend(
@@ -46,7 +52,7 @@ def attend(
     position_bias: Tensor | None = None,
     sliding_window: int | None = None,
     flat_layout: FlatLayout | None = None,
-    **_: Any,
+    **unused: Any,
 ) -> tuple[Tensor, None]:
     """The inputs are rows x heads x tokens x width, and the output has heads and tokens swapped."""
     if mask is not None and mask.dtype == torch.int32:  # The borders of a flat batch.
@@ -56,19 +62,26 @@ def attend(
         if sharing:  # The kernels take whole examples.
             query, key, value = (_spread(tensor, sharing) for tensor in (query, key, value))
         if _flash_can_run(query) and not dropout:
-            output = _varlen(query, key, value, mask.flatten(), scaling, sliding_window)
+            borders = mask.flatten()
+            output = _varlen(query, key, value, borders, flat_layout.bound, scaling, sliding_window)
         else:
             output = _each_example(query, key, value, flat_layout, dropout, scaling, sliding_window)
         if sharing:
             output = output.index_select(1, sharing.kept)
         return output, None
+    rows, _, length, _ = query.shape
+    if mask is None and sliding_window and length > sliding_window:  # `make_mask` left it to us.
+        if _flash_can_run(query) and not dropout:
+            borders = length * torch.arange(rows + 1, dtype=torch.int32, device=query.device)
+            return _varlen(query, key, value, borders, length, scaling, sliding_window), None
+        mask = _window_mask(query, sliding_window)
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if position_bias is not None:  # T5's, into which `fold_mask_into_bias` has put the future.
         crosses_stacks = module.is_decoder and not module.is_causal  # Then it is all zeros.
         mask = mask if crosses_stacks else _add_bias(mask, position_bias)
         causal = False
     # The length comes first: compiled, it is a symbol, and SDPA takes only a real bool.
-    causal = query.shape[2] > 1 and causal and mask is None
+    causal = length > 1 and causal and mask is None
     output = _sdpa(query, key, value, mask, dropout, scaling, causal=causal)
     return output.transpose(1, 2).contiguous(), None
 
@@ -89,7 +102,7 @@ def _sdpa(
     causal: bool,
 ) -> Tensor:
     # Of a GPU's fused kernels, only flash lets queries share keys. The rest would hold all scores.
-    needs_copies = query.is_cuda and not (mask is None and _flash_can_run(query))
+    needs_copies = query.is_cuda and not (mask is None and _flash_can_run(query, dropout))
     if needs_copies:
         key, value = _for_each_head(query, key, value)
     kernel = cpu.attention if query.is_cpu else F.scaled_dot_product_attention
@@ -106,28 +119,42 @@ def _for_each_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, T
     return key.repeat_interleave(copies, dim=1), value.repeat_interleave(copies, dim=1)
 
 
-def _flash_can_run(query: Tensor) -> bool:
+def _flash_can_run(query: Tensor, dropout: float = 0.0) -> bool:
     width = query.shape[-1]
     if not query.is_cuda or query.dtype == torch.float32 or width % 8:
         return False
     card = torch.cuda.get_device_capability()
-    # The backward pass of wider heads needs the shared memory of a data-center card.
-    return card >= (8, 0) and width <= (256 if card[1] == 0 else 192)
+    # PyTorch's rule, whose own function cannot be compiled. These cards have less shared memory.
+    is_small = (8, 6) <= card <= (8, 9) or card[0] == 12
+    if is_small and width > 192 and (width <= 224 or dropout):
+        return False
+    return card >= (8, 0) and width <= 256
 
 
 def _varlen(
-    query: Tensor, key: Tensor, value: Tensor, borders: Tensor, scale: Any, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    borders: Tensor,
+    bound: int,
+    scale: Any,
+    window: int | None,
 ) -> Tensor:
-    """One kernel for all examples."""
+    """One kernel for all examples. Their `borders` count through all rows."""
     options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
     if _VARLEN_SHARES_HEADS:
         options["enable_gqa"] = True
     else:
         key, value = _for_each_head(query, key, value)
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    longest = len(query)  # A bound will do, and this one compiles nothing anew.
-    output: Any = varlen_attn(query, key, value, borders, borders, longest, longest, **options)
-    return output[None]
+    rows = len(query)
+    query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+    output: Any = varlen_attn(query, key, value, borders, borders, bound, bound, **options)
+    return output.unflatten(0, (rows, -1))
+
+
+def _window_mask(query: Tensor, window: int) -> Tensor:
+    length = query.shape[2]
+    return query.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
 
 
 @torch.compiler.disable  # It looks at the lengths.
@@ -145,7 +172,7 @@ def _each_example(
     for length, query, key, value in zip(layout.lengths, *parts, strict=True):
         mask = None
         if window and length > window:
-            mask = query.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+            mask = _window_mask(query, window)
         output = _sdpa(query, key, value, mask, dropout, scale, causal=mask is None)
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1)
@@ -156,7 +183,7 @@ def check_flat_attention(config: Any, device: torch.device, dtype: torch.dtype) 
     heads = config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     shared = getattr(config, "num_key_value_heads", None) or heads
-    layout = FlatLayout(lengths=[1, 200, 7, 131])
+    layout = FlatLayout.of([1, 200, 7, 131])
     borders = torch.tensor([0, *layout.lengths], device=device).cumsum(0).int()
     random = torch.Generator().manual_seed(0)
     *inputs, gradient = (
@@ -169,7 +196,7 @@ def check_flat_attention(config: Any, device: torch.device, dtype: torch.dtype) 
     with together(failure, catch=RuntimeError):
         for window in (None, 5) if _flash_can_run(query) else ():
             results = []
-            fused = _varlen(query, key, value, borders, None, window)
+            fused = _varlen(query, key, value, borders, layout.bound, None, window)
             for output in (fused, _each_example(query, key, value, layout, 0.0, None, window)):
                 results.append([output, *torch.autograd.grad(output, inputs, gradient)])
             for ours, plain in zip(*results, strict=True):
@@ -189,6 +216,8 @@ def make_mask(mask_function: Any, attention_mask: Tensor | None = None, **rest: 
     """Skip transformers' look at the mask's values, which waits for the GPU."""
     if attention_mask is not None and not any(attention_mask.stride()):  # From `no_padding`.
         attention_mask = None
+    if attention_mask is None and _is_plain_window(rest):
+        return None  # With a dense mask, flash attention could not run.
     if mask_function is not masking_utils.bidirectional_mask_function:
         return masking_utils.sdpa_mask(
             mask_function=mask_function, attention_mask=attention_mask, **rest
@@ -197,6 +226,12 @@ def make_mask(mask_function: Any, attention_mask: Tensor | None = None, **rest: 
         return None
     added = torch.full_like(attention_mask, cpu.lowest(rest["dtype"]), dtype=rest["dtype"])
     return added.masked_fill_(attention_mask, 0)[:, None, None, :]
+
+
+def _is_plain_window(asked: dict[str, Any]) -> bool:
+    """Causal under a sliding window, with nothing laid over it and no earlier keys."""
+    is_square = asked["q_length"] == asked["kv_length"]
+    return bool(asked.get("local_size") and asked.get("allow_is_causal_skip") and is_square)
 
 
 def fold_mask_into_bias(module: Any) -> None:

@@ -82,7 +82,7 @@ def _flat_inputs(batch: Batch) -> dict[str, Any]:
     return {
         "position_ids": batch.position_ids,
         "attention_mask": batch.attention_mask,
-        "flat_layout": FlatLayout([length for length, _ in batch.lengths], batch.sharing),
+        "flat_layout": FlatLayout.of([length for length, _ in batch.lengths], batch.sharing),
         "use_cache": False,
     }
 

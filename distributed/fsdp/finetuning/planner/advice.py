@@ -68,7 +68,12 @@ class Planner:
         if args.device.type == "cuda":
             _, card = torch.cuda.mem_get_info(args.device)
             limit = min(limit, card)
-        return f"These flags need {in_gib(planned)}. {recommend(self, args, USABLE * limit)}"
+        advice = f"These flags need {in_gib(planned)}. "
+        if args.device.type == "cuda" and args.precision.compute == torch.float32:
+            advice += (
+                "--precision fp16, or bf16 on a GPU that has it, would halve the activations. "
+            )
+        return advice + recommend(self, args, USABLE * limit)
 
     def peak(self, args: Flags) -> Counter[str]:
         """Of a training step or, if its batches are larger, of an evaluation."""

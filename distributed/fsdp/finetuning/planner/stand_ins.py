@@ -65,7 +65,9 @@ class _Kernels(TorchFunctionMode):
         self._stand_ins: dict[Any, Any] = {F.scaled_dot_product_attention: attention}
         if gpu:
             self._stand_ins = {
-                F.scaled_dot_product_attention: _fused_attention,
+                F.scaled_dot_product_attention: _our_attention
+                if our_attention
+                else _fused_attention,
                 F.dropout: _fused_dropout,
                 F.rms_norm: _fused_rms_norm,
             }
@@ -87,6 +89,14 @@ def _cpu_attention(
     if dropout_p or (attn_mask is not None and attn_mask.requires_grad):
         return unfused(query, key, value, attn_mask, dropout_p, **rest)
     return _fused_attention(query, key, value, attn_mask)
+
+
+def _our_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *_: Any, **__: Any
+) -> Tensor:
+    """In 16 bits, flash attention applies a sliding window without its mask."""
+    is_window = mask is not None and mask.ndim == 2 and query.dtype != torch.float32
+    return _fused_attention(query, key, value, None if is_window else mask)
 
 
 def _fused_attention(

@@ -114,7 +114,13 @@ def _settle_hardware(args: Namespace) -> None:
             )
     else:
         args.device = torch.device(args.device)
+    is_auto = args.precision == "auto"
     args.precision = choose_precision(args.precision, args.reduce_dtype, args.device)
+    if is_auto and args.device.type == "cuda" and args.precision.compute == torch.float32:
+        say(
+            "hint: this GPU has no bf16, so the run is in fp32. --precision fp16 is several times "
+            "faster and takes less memory, but some models overflow in it, such as T5 and Gemma."
+        )
     args.export_dtype = DTYPES.get(args.export_dtype)
     args.grad_norm_type = float(args.grad_norm_type)
     args.global_batch_size = args.global_batch_size or args.batch_size * args.ranks
@@ -143,7 +149,7 @@ def _settle_for_model(args: Namespace, kind: type[Flags]) -> None:
         wanted = args.max_target_length
         args.max_target_length = input_length(config, wanted, usual=150, flag="--max-target-length")
     if args.precision.compute == torch.float16 and "t5" in config.model_type:
-        say("warning: pretrained T5 models overflow in fp16. Prefer --precision bf16.")
+        say("warning: pretrained T5 models overflow in fp16. Prefer --precision bf16, or fp32.")
 
 
 def _origin(

@@ -103,6 +103,8 @@ def choose_device(name: str) -> torch.device:
                 "this node has a GPU that PyTorch cannot use. Update the driver, install a torch "
                 "for its CUDA version, or pass --device cpu."
             )
+        for index in range(gpus):
+            _require_kernels_for(torch.cuda.get_device_capability(index))
     if _each_rank_sees_only_its_own_gpu():
         return torch.device("cuda", 0)
     with together():
@@ -112,6 +114,21 @@ def choose_device(name: str) -> torch.device:
                 "its own: lower --nproc_per_node, or pass --device cpu."
             )
     return torch.device("cuda", local_rank())
+
+
+def _require_kernels_for(card: tuple[int, int]) -> None:
+    """Machine code (sm) serves later cards of its generation, and PTX (compute) all later ones."""
+    built_for = torch.cuda.get_arch_list()
+    codes = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(built_for))  # None, under ROCm.
+    usable = [
+        (int(major), int(minor)) <= card and (kind == "compute" or int(major) == card[0])
+        for kind, major, minor in codes
+    ]
+    if codes and not any(usable):
+        raise UserError(
+            f"this torch has no kernels for a GPU of compute capability {card[0]}.{card[1]}, only "
+            f"for {', '.join(built_for)}. Install a build that has, or pass --device cpu."
+        )
 
 
 def _each_rank_sees_only_its_own_gpu() -> bool:
