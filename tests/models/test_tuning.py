@@ -62,7 +62,7 @@ def test_other_architectures_equal_the_stock_model(script, family, flags):
 def test_the_plan_says_whose_kernels_run_and_unknown_work_has_no_flops(lab):
     assert "attention: ours; loss: ours" in lab.train("gpt2", "--dry-run 2", ranks=1).output
     run = lab.train("gpt2", f"--model {tiny_model(lab, 'gemma2', head_dim=8)} --max-steps 1")
-    assert "attention: the model's own; loss: from the model's own logits" in run.output
+    assert "attention: the model's own; loss: ours" in run.output
     assert "flops" not in read_log(run.out)[0]
 
 

@@ -417,6 +417,27 @@ def test_the_chunked_loss_is_cross_entropy(monkeypatch, form, dtype, spread):
         assert error < (1e-2 if dtype.itemsize == 2 else 1e-5)
 
 
+@pytest.mark.parametrize("for_gpu", [False, True])
+@pytest.mark.parametrize("score", [loss._score_in_place, loss._score_for_compiler])
+def test_the_chunked_loss_under_a_soft_cap_and_with_trained_words(monkeypatch, for_gpu, score):
+    monkeypatch.setattr(loss, "_score_in_place", score)
+    torch.manual_seed(0)
+    ours = [torch.randn(shape).requires_grad_() for shape in [(50, 16), (101, 16), (101,), (2, 16)]]
+    hidden, weight, bias, rows = plain = copy.deepcopy(ours)
+    ids = torch.tensor([100, 3])
+    targets = torch.randint(101, (50,)).index_fill(0, torch.tensor([1, 20]), 3)
+    targets[::7] = -100
+    logits = 4 * torch.tanh(F.linear(hidden, weight.index_copy(0, ids, rows), bias) / 4)
+    wanted = F.cross_entropy(logits, targets, reduction="sum")
+    trained = loss.TrainedWords(ids, ours[3])
+    got = loss.chunked_cross_entropy(
+        *ours[:3], targets, soft_cap=4, trained=trained, for_gpu=for_gpu
+    )
+    torch.testing.assert_close(got.total, wanted)
+    gradients = torch.autograd.grad(got.total, ours)
+    torch.testing.assert_close(gradients, torch.autograd.grad(wanted, plain))
+
+
 def test_the_softmax_s_rounding_cancels_where_one_word_takes_nearly_all():
     torch.manual_seed(0)
     logits = torch.randn(64, 32128) * 3

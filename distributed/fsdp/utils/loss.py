@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-_Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+_Score = Callable[[Tensor, Tensor, float | None], tuple[Tensor, Tensor]]
 _FP32_ROWS = 512  # Of 16-bit logits, only so many rows have an fp32 copy at once.
 
 
@@ -23,6 +23,13 @@ class Loss(NamedTuple):
     hits: Tensor
 
 
+class TrainedWords(NamedTuple):
+    """Rows that take the place of a frozen weight's, as for new tokens under LoRA."""
+
+    ids: Tensor
+    rows: Tensor
+
+
 def chunked_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -30,6 +37,8 @@ def chunked_cross_entropy(
     targets: Tensor,
     linear: _Linear = F.linear,
     *,
+    soft_cap: float | None = None,
+    trained: TrainedWords | None = None,
     for_gpu: bool | None = None,
     compiled: bool = False,
 ) -> Loss:
@@ -37,6 +46,7 @@ def chunked_cross_entropy(
 
     Call it inside the model's `forward`, where FSDP has `weight` gathered. A negative target
     counts for nothing, but its row is still projected: leave such rows out if they are many.
+    With a `soft_cap`, each logit x becomes `soft_cap * tanh(x / soft_cap)`, as in Gemma.
     Chunks are sized for the device of `weight`, unless `for_gpu` says otherwise. With
     `compiled`, torch.compile fuses the passes over each chunk's logits.
     """
@@ -45,9 +55,9 @@ def chunked_cross_entropy(
     targets = targets.reshape(-1, 1)
     train = torch.is_grad_enabled()
     score = _compiled_score() if compiled and train else _score_in_place
-    total, hits = _ChunkedCrossEntropy.apply(
-        hidden, weight, bias, targets, linear, score, chunking, train
-    )
+    ids, rows = trained or (None, None)
+    method = _Method(linear, score, chunking, soft_cap, train)
+    total, hits = _ChunkedCrossEntropy.apply(hidden, weight, bias, rows, ids, targets, method)
     return Loss(total, hits)
 
 
@@ -63,6 +73,14 @@ def _chunking(weight: Tensor, gpu: bool) -> _Chunking:
     return _Chunking(rows=max(1, width // 2), padding=0)  # Logits of half the weight's size.
 
 
+class _Method(NamedTuple):
+    linear: _Linear
+    score: _Score
+    chunking: _Chunking
+    soft_cap: float | None
+    train: bool
+
+
 class _ChunkedCrossEntropy(torch.autograd.Function):
     """Takes each chunk's gradients at once, so its logits are neither kept nor recomputed."""
 
@@ -72,21 +90,23 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        word_rows: Tensor | None,
+        word_ids: Tensor | None,
         targets: Tensor,
-        linear: _Linear,
-        score: _Score,
-        chunking: _Chunking,
-        train: bool,
+        method: _Method,
     ) -> tuple[Tensor, Tensor]:
+        linear, score, chunking, soft_cap, train = method
         words = len(weight)
-        d_hidden = d_weight = d_bias = None
+        d_hidden = d_weight = d_bias = d_word_rows = None
         if train and ctx.needs_input_grad[0]:
             d_hidden = torch.empty_like(hidden)
         if train and ctx.needs_input_grad[1]:
             d_weight = torch.zeros_like(weight, dtype=torch.float32)
         if train and ctx.needs_input_grad[2]:
             d_bias = weight.new_zeros(words, dtype=torch.float32)
-        ctx.gradients = d_hidden, d_weight, d_bias
+        if train and word_rows is not None:
+            d_word_rows = torch.zeros_like(word_rows, dtype=torch.float32)
+        ctx.gradients = d_hidden, d_weight, d_bias, d_word_rows
         if chunking.padding:
             weight = F.pad(weight, (0, 0, 0, chunking.padding))
             if bias is not None:
@@ -99,20 +119,31 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             counted = targets[rows] >= 0
             # One table holds the logits, and then in their place their gradient.
             table = linear(hidden[rows], weight, bias)
+            if word_rows is not None:
+                word_bias = None if bias is None else bias[word_ids]
+                table[:, word_ids] = F.linear(hidden[rows], word_rows, word_bias)
+            if soft_cap:
+                table.div_(soft_cap).tanh_().mul_(soft_cap)
             table[:, words:].fill_(-torch.inf)
-            losses, guesses = score(table, targets[rows].clamp(min=0))
+            losses, guesses = score(table, targets[rows].clamp(min=0), soft_cap)
             total += (losses * counted).sum()
             hits += (guesses == targets[rows]).sum()
 
             table = table.to(weight.dtype)  # Under autocast, the two differ.
+            if d_bias is not None:
+                d_bias += (table.T @ counted.flatten().to(table.dtype))[:words]
+            if d_word_rows is not None:
+                of_words = table[:, word_ids] * counted
+                table[:, word_ids] = 0  # The weight's own rows for them had no effect.
+                d_word_rows += of_words.T @ hidden[rows]
             if d_hidden is not None:
                 torch.mm(table, weight, out=d_hidden[rows]).mul_(counted)
+            if d_hidden is not None and word_rows is not None:
+                d_hidden[rows].addmm_(of_words, word_rows)
             if d_weight is not None and weight.dtype == torch.float32:
                 d_weight.addmm_(table.T[:words], hidden[rows] * counted)
             elif d_weight is not None:
                 d_weight += (table.T @ (hidden[rows] * counted))[:words]
-            if d_bias is not None:
-                d_bias += (table.T @ counted.flatten().to(table.dtype))[:words]
             del table  # Or the next chunk's would be made while this is still held.
         ctx.mark_non_differentiable(hits)
         return total, hits
@@ -121,18 +152,22 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.gradients
         ctx.gradients = None  # Letting go of them allows autograd to take them without a copy.
-        d_hidden, d_weight, d_bias = (
-            None if gradient is None else gradient.float().mul_(d_total) for gradient in gradients
-        )
-        return d_hidden, d_weight, d_bias, None, None, None, None, None
+        scaled = [None if one is None else one.float().mul_(d_total) for one in gradients]
+        return *scaled, None, None, None
 
 
-def _score_in_place(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's loss and best guess, taken in fp32. `logits` become the gradient of that loss."""
+def _score_in_place(
+    logits: Tensor, targets: Tensor, soft_cap: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss and best guess, taken in fp32. `logits` become the gradient of that loss.
+
+    If they have come through a `soft_cap`, it is the gradient of what went into that.
+    """
     top, guesses = logits.max(dim=1, keepdim=True)
     losses = top.float() - logits.gather(1, targets)
     for start in range(0, len(logits), _FP32_ROWS):
         rows = slice(start, start + _FP32_ROWS)
+        slope = _slope_of_cap(logits[rows], soft_cap) if soft_cap else None
         table = logits[rows].float()
         torch.softmax(table, dim=1, out=table)
         one = table.sum(dim=1, keepdim=True)  # Used for 1, so that the softmax's rounding cancels.
@@ -140,9 +175,15 @@ def _score_in_place(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         losses[rows] += (one / table.gather(1, guesses[rows])).log()
         # The gradient is the softmax, less one at the target.
         table.scatter_(1, targets[rows], table.gather(1, targets[rows]) - one)
-        logits[rows] = table
-        del table  # Or the next copy would be made while this is still held.
+        logits[rows] = table if slope is None else table.mul_(slope)
+        del table, slope  # Or the next ones would be made while these are still held.
     return losses, guesses
+
+
+def _slope_of_cap(capped: Tensor, soft_cap: float) -> Tensor:
+    """One less the square of the tanh. The clamp is for padding, whose logits are infinite."""
+    tanh = capped.to(torch.float32, copy=True).div_(soft_cap)
+    return tanh.square_().neg_().add_(1).clamp_(min=0)
 
 
 @cache
@@ -150,12 +191,15 @@ def _compiled_score() -> _Score:
     return torch.compile(_score_for_compiler)
 
 
-def _score_for_compiler(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _score_for_compiler(
+    logits: Tensor, targets: Tensor, soft_cap: float | None = None
+) -> tuple[Tensor, Tensor]:
     """`_score_in_place` in operations that fuse, so that no fp32 table need be stored."""
     top, guesses = logits.float().max(dim=1, keepdim=True)
     odds = (logits - top).exp()
     total = odds.sum(dim=1, keepdim=True)
     losses = top - logits.gather(1, targets) + total.log()
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets
-    logits.copy_(odds / total - is_target.float())
+    gradient = odds / total - is_target.float()
+    logits.copy_(gradient * _slope_of_cap(logits, soft_cap) if soft_cap else gradient)
     return losses, guesses

@@ -10,6 +10,7 @@ from torch import nn
 from utils.errors import UserError
 
 from ..data import Splits
+from ..models.head import use_chunked_loss
 from ..models.hub import holds_adapter
 from ..models.tokenizer import never_seen
 from ..ranks import say
@@ -69,3 +70,4 @@ def train_new_tokens(
     if model.get_input_embeddings() in units or model.get_output_embeddings() in units:
         raise UserError("new tokens cannot be trained in a unit of their own. Pass --wrap block.")
     train_tokens(model, tokens)
+    use_chunked_loss(model)

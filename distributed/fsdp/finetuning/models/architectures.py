@@ -18,11 +18,6 @@ FLAT = {
     "mixtral", "olmo2", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
 }  # fmt: skip
 OUR_ATTENTION = PLAIN | FLAT
-# Their logits come straight from one linear layer, which the chunked loss can stand in for.
-STRAIGHT_HEAD = PLAIN | {
-    "distilbert", "gemma", "gemma3_text", "gpt_neox", "mistral", "mixtral",
-    "modernbert", "olmo2", "phi3", "qwen2_moe", "qwen3_moe", "smollm3",
-}  # fmt: skip
 # They number their positions from after the padding token's id.
 _OFFSET_POSITIONS = {
     "camembert", "data2vec-text", "esm", "ibert", "longformer", "luke", "mpnet", "roberta",

@@ -1,5 +1,7 @@
-"""Score a Hugging Face model's targets: by the chunked loss where it is known to be equal."""
+"""Score a Hugging Face model's targets: by the chunked loss where it is shown to be equal."""
 
+from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
@@ -7,54 +9,91 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from utils.errors import UserError
-from utils.loss import Loss, chunked_cross_entropy
+from utils.loss import Loss, TrainedWords, chunked_cross_entropy
 
 from ..data.batching import Batch
 from . import cpu
-from .architectures import STRAIGHT_HEAD, predicts_tokens
+from .architectures import OUR_ATTENTION, predicts_tokens
 from .attention import FlatLayout
+from .scaling import Scaling, scaling_of_logits
 
 
-class ChunkedHead(nn.Linear):
-    """A projection to the vocabulary that, while it has a `batch`, gives that batch's loss.
+@dataclass
+class ChunkedLoss:
+    """What a head holds. While this has a `batch`, the head gives that batch's loss.
 
     Standing in for the projection puts the loss where FSDP has that weight gathered.
     """
 
+    scaling: Scaling
+    compiled: bool = False
+    for_gpu: bool | None = None  # For a plan, which is made on another device.
+    is_checked: bool = False
     batch: Batch | None = None
     loss: Loss | None = None
-    compiled = False
-    for_gpu: bool | None = None  # For a plan, which is made on another device.
-
-    def forward(self, input: Tensor) -> Tensor:
-        if self.batch is None:
-            return super().forward(input)
-        self.loss = chunked_cross_entropy(
-            input.flatten(0, 1).index_select(0, self.batch.positions),
-            self.weight,
-            self.bias,
-            self.batch.targets,
-            linear=cpu.sliced_linear if input.is_cpu else F.linear,
-            for_gpu=self.for_gpu,
-            compiled=self.compiled,
-        )
-        return self.loss.total.view(1, 1, 1)
 
 
 def use_chunked_loss(model: Any) -> None:
-    """If the model's logits are known to come straight from one linear layer."""
-    if model.config.model_type not in STRAIGHT_HEAD or not predicts_tokens(model):
+    """If the model's logits come from one linear layer. Call this again if that is wrapped."""
+    if not predicts_tokens(model):
         return
-    if getattr(model.config, "final_logit_softcapping", None):
-        return
-    if type(model.get_output_embeddings()) is nn.Linear:  # Not a wrapper around one.
-        model.get_output_embeddings().__class__ = ChunkedHead
+    head = model.get_output_embeddings()
+    if type(_projection(head)) is nn.Linear and (scaling := scaling_of_logits(model)):
+        head.chunked_loss = ChunkedLoss(scaling)
+        head.forward = MethodType(_project_or_score, head)
+        model.register_forward_hook(_add_loss_to_output)
 
 
-def chunked_head(model: Any) -> ChunkedHead | None:
+def chunked_loss_of(model: Any) -> ChunkedLoss | None:
     head = model.get_output_embeddings() if predicts_tokens(model) else None
     head = getattr(head, "module", head)  # FSDP1 may have wrapped it.
-    return head if isinstance(head, ChunkedHead) else None
+    return vars(head).get("chunked_loss") if head else None
+
+
+def _projection(head: Any) -> Any:
+    """peft wraps the layer, to train the rows of new tokens."""
+    return head.token_adapter.base_layer if hasattr(head, "token_adapter") else head
+
+
+def _trained_words(head: Any) -> TrainedWords | None:
+    adapter = getattr(head, "token_adapter", None)
+    if adapter is None or adapter.disable_adapters:
+        return None
+    rows = adapter.trainable_tokens_delta["default"]
+    ids = torch.tensor(adapter.token_indices["default"])
+    return TrainedWords(ids.to(rows.device, non_blocking=True), rows)
+
+
+def _project_or_score(head: Any, input: Tensor) -> Tensor:
+    chunked: ChunkedLoss = head.chunked_loss
+    if chunked.batch is None:
+        return type(head).forward(head, input)
+    layer = _projection(head)
+    hidden = _at_targets(input, chunked.batch)
+    bias = layer.bias
+    if (factor := chunked.scaling.factor) != 1:  # Far fewer values than the logits have.
+        hidden = hidden * factor
+        bias = None if bias is None else bias * factor
+    total, hits = chunked_cross_entropy(
+        hidden,
+        layer.weight,
+        bias,
+        chunked.batch.targets,
+        linear=cpu.sliced_linear if input.is_cpu else F.linear,
+        soft_cap=chunked.scaling.soft_cap,
+        trained=_trained_words(head),
+        for_gpu=chunked.for_gpu,
+        compiled=chunked.compiled,
+    )
+    chunked.loss = Loss(total.view(1, 1, 1), hits)  # The model goes on as if it had logits.
+    return chunked.loss.total
+
+
+def _add_loss_to_output(model: Any, inputs: Any, output: Any) -> None:
+    """FSDP begins its backward pass at the tensors that the model returns."""
+    chunked = chunked_loss_of(model)
+    if chunked and chunked.loss:
+        output["loss"] = chunked.loss.total
 
 
 def summed_cross_entropy(model: Any, batch: Batch, **inputs: Any) -> Loss:
@@ -62,18 +101,29 @@ def summed_cross_entropy(model: Any, batch: Batch, **inputs: Any) -> Loss:
 
     A flat batch adds what keeps its examples apart.
     """
-    head = chunked_head(model)
-    if head is None:
+    chunked = chunked_loss_of(model)
+    if chunked is None:
         return _from_logits(model, batch, inputs)
-    head.batch = batch
+    if model.config.model_type not in OUR_ATTENTION:
+        inputs = _as_its_collator_gives(model, batch, inputs)
+    chunked.batch = batch
     try:
-        output = model(**inputs | _flat_inputs(batch)).logits
-        loss = head.loss
+        output = model(**inputs | _flat_inputs(batch))
+        loss = chunked.loss
     finally:
-        head.batch = head.loss = None
-    if loss is None or output.data_ptr() != loss.total.data_ptr():
+        chunked.batch = chunked.loss = None
+    if loss is None or not (chunked.is_checked or _is_as_opened(chunked, loss, output.logits)):
         raise UserError("this model changes its logits after the projection. Use its own loss.")
-    return Loss(output.view(()), loss.hits)
+    chunked.is_checked = True  # Only once, since the check waits for the GPU.
+    return Loss(output["loss"].view(()), loss.hits)
+
+
+def _is_as_opened(chunked: ChunkedLoss, loss: Loss, logits: Tensor) -> bool:
+    """A script may have added a hook or a layer since, which the loss would leave out."""
+    wanted = chunked.scaling.apply(loss.total).to(logits.dtype)
+    if logits.shape != wanted.shape:
+        return False
+    return logits.is_meta or torch.allclose(logits, wanted, equal_nan=True)
 
 
 def _flat_inputs(batch: Batch) -> dict[str, Any]:
@@ -95,22 +145,28 @@ def _from_logits(model: Any, batch: Batch, inputs: dict[str, Any]) -> Loss:
 
 def target_logits(model: Any, batch: Batch, **inputs: Any) -> Tensor:
     """The model's own logits in fp32, with one row for each of `batch.targets`."""
-    if model.main_input_name == "input_ids" and "inputs_embeds" not in inputs:
-        inputs |= _as_its_collator_gives(model, batch, inputs.get("input_ids", batch.input_ids))
-    logits = model(**inputs | _flat_inputs(batch)).logits
+    logits = model(**_as_its_collator_gives(model, batch, inputs) | _flat_inputs(batch)).logits
     if logits.ndim != 3:
         raise UserError("this model has no logits for each token. Write a summed_loss of your own.")
-    length = inputs.get("decoder_input_ids", batch.input_ids).shape[1]  # Some models pad further.
-    return logits[:, :length].flatten(0, 1).index_select(0, batch.positions).float()
+    return _at_targets(logits, batch).float()
 
 
-def _as_its_collator_gives(model: Any, batch: Batch, input_ids: Tensor) -> dict[str, Tensor]:
+def _at_targets(outputs: Tensor, batch: Batch) -> Tensor:
+    ids = batch.input_ids if batch.decoder_input_ids is None else batch.decoder_input_ids
+    outputs = outputs[:, : ids.shape[1]]  # Some models pad further.
+    return outputs.flatten(0, 1).index_select(0, batch.positions)
+
+
+def _as_its_collator_gives(model: Any, batch: Batch, inputs: dict[str, Any]) -> dict[str, Any]:
     """With a whole mask, and the model's own padding token."""
+    if model.main_input_name != "input_ids" or "inputs_embeds" in inputs:
+        return inputs
     real = batch.attention_mask
     if real is None or batch.position_ids is not None:
         real = torch.ones_like(batch.input_ids, dtype=torch.bool)
     padding = max(0, getattr(model.config.get_text_config(), "pad_token_id", None) or 0)
-    return {"input_ids": input_ids.where(real, padding), "attention_mask": real.long()}
+    input_ids = inputs.get("input_ids", batch.input_ids).where(real, padding)
+    return inputs | {"input_ids": input_ids, "attention_mask": real.long()}
 
 
 def log_probabilities(model: Any, batch: Batch) -> Tensor:

@@ -12,7 +12,7 @@ from transformers.activations import NewGELUActivation
 
 from .architectures import OUR_ATTENTION
 from .attention import T5_ATTENTION, fold_mask_into_bias
-from .head import ChunkedHead
+from .head import chunked_loss_of
 from .rotary import fuse_rotation
 
 
@@ -74,9 +74,9 @@ def compile_blocks(
     """
     # T5's four kinds of block, with padding and without, use up the default of eight graphs.
     torch.compiler.config.recompile_limit = 64
+    if chunked := chunked_loss_of(model):
+        chunked.compiled = True
     for module in list(model.modules()):
-        if isinstance(module, ChunkedHead):
-            module.compiled = True
         if buckets := getattr(module, "_relative_position_bucket", None):
             # torch 2.11 cannot compile T5's position buckets until it sees that none is negative.
             vars(module)["_relative_position_bucket"] = partial(_clamped, buckets)

@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _META = torch.device("meta")
 _aten = torch.ops.aten
+# What a model raises if its shapes depend on its values.
+NEEDS_VALUES = RuntimeError, TypeError, ValueError, IndexError
 
 
 def meta_copy(
@@ -43,7 +45,7 @@ def run_without_values(func: Any, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-class _WithoutValues(TorchDispatchMode):
+class WithoutValues(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return run_without_values(func, args, kwargs or {})
 
@@ -55,13 +57,19 @@ def modules_called_on_text(model: Any) -> set[str]:
     called: set[str] = set()
     for module in names:
         module.register_forward_pre_hook(lambda module, _: called.add(names[module]))
-    ids = torch.empty(1, 8, dtype=torch.int64, device=_META)
-    inputs = {"input_ids": ids, "attention_mask": torch.empty_like(ids), "use_cache": False}
-    if model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = ids
     try:
-        with torch.no_grad(), _WithoutValues():
-            blank.train()(**inputs)
-    except (RuntimeError, TypeError, ValueError, IndexError):  # Its shapes depend on its values.
+        with WithoutValues():
+            call_on_text(blank, rows=1, length=8)
+    except NEEDS_VALUES:
         return set(names.values())
     return called
+
+
+@torch.no_grad()
+def call_on_text(blank: Any, rows: int, length: int) -> Any:
+    """As training calls it. `blank` is a `meta_copy`."""
+    ids = torch.empty(rows, length, dtype=torch.int64, device=_META)
+    inputs = {"input_ids": ids, "attention_mask": torch.empty_like(ids), "use_cache": False}
+    if blank.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids
+    return blank.train()(**inputs)

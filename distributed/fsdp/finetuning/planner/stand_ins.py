@@ -13,16 +13,16 @@ from utils.activation_checkpointing import checkpoint_activations
 
 from ..models import cpu, find_blocks
 from ..models.architectures import OUR_ATTENTION
-from ..models.head import chunked_head
+from ..models.head import chunked_loss_of
 
 
 def behave_as_on_device(model: Any, *, gpu: bool, recompute: int, offload: bool) -> list[int]:
     """Returns a list, to which a forward pass adds the size of each tensor that it offloads."""
     offloaded: list[int] = []
     cpu.tune_for_cpu(model, torch.device("cuda" if gpu else "cpu"))
-    if head := chunked_head(model):
-        head.for_gpu = gpu
-        head.compiled = False
+    if chunked := chunked_loss_of(model):
+        chunked.for_gpu = gpu
+        chunked.compiled = False
     kernels = partial(_Kernels, gpu=gpu, our_attention=model.config.model_type in OUR_ATTENTION)
     # A mode does not reach into the backward pass, so each recomputed block enters it anew.
     block_classes = find_blocks(model)

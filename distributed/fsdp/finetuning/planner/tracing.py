@@ -120,7 +120,7 @@ def _largest_batch_s_loss(model: Any, rows: int, length: int, target_length: int
     if not predicts_tokens(model):  # Its loss is the script's own, and taken to be small.
         return model(input_ids=ids, attention_mask=no_padding(ids))[0].sum()
     kind = auto_class_name(model.config)
-    mask = None
+    mask = decoder_ids = None
     inputs: dict[str, Any]
     if kind == "AutoModelForSeq2SeqLM":
         mask = ids.bool()  # Its batches nearly always have padding.
@@ -136,7 +136,7 @@ def _largest_batch_s_loss(model: Any, rows: int, length: int, target_length: int
     batch = Batch(
         input_ids=ids,
         attention_mask=mask,
-        decoder_input_ids=None,
+        decoder_input_ids=decoder_ids,
         positions=targets,
         targets=targets,
         rows=[],

@@ -19,7 +19,7 @@ from utils.ranks import make_mesh
 from ..models import unused
 from ..models.architectures import OUR_ATTENTION, count_values, has_adapters, predicts_tokens
 from ..models.cpu import tune_for_cpu
-from ..models.head import chunked_head
+from ..models.head import chunked_loss_of
 from .flags import Flags
 
 
@@ -76,7 +76,7 @@ def describe_sharding(model: nn.Module, units: list[nn.Module], args: Flags) -> 
 
 def _describe_kernels(model: Any) -> str:
     attention = "ours" if model.config.model_type in OUR_ATTENTION else "the model's own"
-    loss = "ours, in chunks" if chunked_head(model) else "from the model's own logits"
+    loss = "ours, in chunks" if chunked_loss_of(model) else "from the model's own logits"
     return f"attention: {attention}; loss: {loss}"
 
 
