@@ -58,7 +58,7 @@ def auto_class_name(config: Any) -> str | None:
         return "AutoModelForSeq2SeqLM"
     if seq2seq or config.is_encoder_decoder:
         return None  # An audio model, or half a BART.
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or bool(_seeing_class(config))
     masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     if causal and (not masked or _causal_switch(config)):
         return "AutoModelForCausalLM"
@@ -66,12 +66,20 @@ def auto_class_name(config: Any) -> str | None:
 
 
 def class_with_towers(config: Any) -> Any:
-    """The model's own class, if it also sees or hears and AutoModelForCausalLM would drop that."""
+    """The model's own class, if it also sees and AutoModelForCausalLM drops that, or lacks it."""
+    whole = _seeing_class(config)
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if causal is None or causal.config_class is not config.sub_configs.get("text_config"):
+    if whole is None or causal is None:
+        return whole
+    drops_towers = causal.config_class is config.sub_configs["text_config"]
+    return whole if drops_towers and whole.__name__ in (config.architectures or ()) else None
+
+
+def _seeing_class(config: Any) -> Any:
+    """Of a language model with an image tower before it."""
+    if "text_config" not in config.sub_configs:
         return None
-    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
-    return whole if whole and whole.__name__ in (config.architectures or ()) else None
+    return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
 
 
 def _causal_switch(config: Any) -> str | None:

@@ -121,6 +121,8 @@ def _class_to_open(auto: Any, config: Any, given: str, resumed: Path | None) -> 
     whole = architectures.class_with_towers(config)
     if whole is None:
         return auto
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return whole
     if resumed:
         fits = load_config(resumed).model_type == config.model_type
     elif holds_adapter(given):
