@@ -83,7 +83,7 @@ def stock_loss(model, examples):
 
     ids = padded("input_ids", -100)
     # GPT-2 and T5 shift by themselves, so the scripts' own shifting is put to the test.
-    causal = model.config.model_type in ("gpt2", "llama")
+    causal = model.config.model_type in ("gpt2", "llama", "qwen3_moe")
     labels = ids if causal else padded("labels", -100)
     return model(input_ids=ids.clamp(min=0), attention_mask=ids >= 0, labels=labels).loss
 

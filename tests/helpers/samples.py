@@ -24,6 +24,7 @@ from finetuning.data.report import Report
 from finetuning.data.rows import read_items
 from finetuning.models import open_model
 from reference import AUTO
+from utils.quantization import import_bitsandbytes
 
 PAIRS = [
     ("Café, “quoted”; and\na new line", 'He said "hi"'),
@@ -153,6 +154,12 @@ def tiny_model(lab, family, tokenizer="gpt2", auto="gpt2", dtype=torch.float32, 
     AUTO[auto].from_config(config, dtype=dtype).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(lab.folder / tokenizer).save_pretrained(folder)
     return folder
+
+
+def through_4_bits(weight):
+    arithmetic = import_bitsandbytes().functional
+    packed = arithmetic.quantize_4bit(weight.contiguous(), blocksize=64, quant_type="nf4")
+    return arithmetic.dequantize_4bit(*packed)
 
 
 LORA = "--lora-rank 2 --lr 0.02"

@@ -16,7 +16,7 @@ from export_checkpoint import export_checkpoint
 from harness import ROOT, before_each_step, losses, on_ranks, patch, read_log
 from reference import AUTO, local, stock_loss, watch
 from runs import RUN, at, exported, resume, unbroken
-from samples import LORA, PLAIN, chat, chat_model, edited_weights, tiny_model
+from samples import LORA, PLAIN, chat, chat_model, edited_weights, through_4_bits, tiny_model
 from utils import quantization
 from utils.initialization import materializer
 
@@ -24,19 +24,14 @@ QLORA = f"{LORA} --quantize nf4"
 IDS = torch.tensor([[5, 6, 7]])
 
 
-def _through_4_bits(weight):
-    arithmetic = quantization.import_bitsandbytes().functional
-    packed = arithmetic.quantize_4bit(weight.contiguous(), blocksize=64, quant_type="nf4")
-    return arithmetic.dequantize_4bit(*packed)
-
-
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_layer_is_its_dequantized_weight_and_keeps_none_for_the_backward_pass(
     monkeypatch, compiled
 ):
     monkeypatch.setattr(quantization, "_AT_ONCE", 128)
+    monkeypatch.setattr(quantization, "_MOST_BLOCKS", 5)
     model = nn.Sequential(nn.Linear(21, 37)).requires_grad_(False)
-    weight, bias = _through_4_bits(model[0].weight), model[0].bias
+    weight, bias = through_4_bits(model[0].weight), model[0].bias
     quantization.quantize(model, ["0"], torch.device("cpu"))
     materializer(model, seed=0)(model)
     if compiled:  # This backend chooses what to keep as the usual one does.
@@ -75,7 +70,7 @@ def test_any_ranks_equal_peft_on_the_dequantized_base(lab, ranks, flags):
     base = AUTO["gpt2"].from_pretrained(lab.folder / "gpt2")
     for name, weight in base.named_parameters():
         if ".h." in name and weight.ndim == 2:
-            weight.data = _through_4_bits(weight.data.T).T.contiguous()
+            weight.data = through_4_bits(weight.data.T).T.contiguous()
     model = peft.PeftModel.from_pretrained(base, start, is_trainable=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
     for step, ours in enumerate(losses(run.out)):

@@ -1,5 +1,6 @@
 """Fold the LoRA adapters of a model that peft has wrapped into its gathered weights."""
 
+import re
 from collections import Counter
 from typing import Any
 
@@ -23,7 +24,7 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
             continue
         if not _is_plain_lora(layer):
             raise UserError(f"only plain LoRA on linear layers can be merged, and {name} is not.")
-        if uses[layer.base_layer.weight] > 1:
+        if uses[frozen_weight(layer)] > 1:
             raise UserError(f"{name} has a tied weight, so its adapter cannot be merged.")
     return layers
 
@@ -33,8 +34,31 @@ def trains_tokens(layer: Any) -> bool:
     return hasattr(layer, "trainable_tokens_delta")
 
 
+def adapts_experts(layer: Any) -> bool:
+    """Whether it is for a stack of matrices. peft nests one such layer for each stack."""
+    return hasattr(layer, "parameter_name") and layer.num_experts > 1
+
+
+def weight_name(layer: Any) -> str:
+    """Of what it adapts, within its base layer."""
+    return layer.parameter_name if adapts_experts(layer) else "weight"
+
+
+def frozen_weight(layer: Any) -> Any:
+    return getattr(layer.get_base_layer(), weight_name(layer))
+
+
+def factors_for_experts(layer: Any, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """From peft's two matrices, two stacks whose product has the shape of the experts' weight."""
+    down = down.unflatten(0, (layer.num_experts, -1))
+    up = up.unflatten(1, (-1, layer.num_experts)).permute(2, 0, 1)
+    is_transposed = getattr(layer.get_base_layer(), "is_transposed", False)
+    return (down.mT, up.mT) if is_transposed else (up, down)
+
+
 def _is_plain_lora(layer: Any) -> bool:
-    if not type(layer).__name__.endswith("Linear") or not hasattr(layer, "lora_A"):
+    is_linear = type(layer).__name__.endswith("Linear") or adapts_experts(layer)
+    if not is_linear or not hasattr(layer, "lora_A"):
         return False
     return len(layer.lora_A) == 1 and not layer.lora_variant and not any(layer.lora_bias.values())
 
@@ -53,8 +77,7 @@ def is_adapter(name: str) -> bool:
 
 def plain_name(name: str) -> str:
     """A weight's name as it was before peft."""
-    name = name.removeprefix("base_model.model.")
-    return name.replace(".token_adapter.", ".").replace(".base_layer.", ".")
+    return re.sub(r"^base_model\.model\.|(?<=\.)(token_adapter|base_layer)\.", "", name)
 
 
 def plain_layer_name(name: str) -> str:
@@ -62,10 +85,20 @@ def plain_layer_name(name: str) -> str:
     return plain_name(f"{name}.").removesuffix(".")
 
 
+def _layer_over(layers: dict[str, Any], name: str) -> str | None:
+    """The name of the layer that adapts the weight `name`."""
+    owner, _, leaf = name.rpartition(".")
+    while owner.endswith(".base_layer"):
+        owner = owner.removesuffix(".base_layer")
+        if owner in layers and weight_name(layers[owner]) == leaf:
+            return owner
+    return None
+
+
 def parts_of(layers: dict[str, Any], name: str) -> list[str]:
     """`name` and, if that weight is adapted, the names of its adapter's matrices."""
-    layer = name.removesuffix(".base_layer.weight")
-    if layer not in layers:
+    layer = _layer_over(layers, name)
+    if layer is None:
         return [name]
     (adapter,) = layers[layer].active_adapters
     if trains_tokens(layers[layer]):
@@ -76,14 +109,16 @@ def parts_of(layers: dict[str, Any], name: str) -> list[str]:
 def merged_weight(layers: dict[str, Any], name: str, weights: dict[str, Tensor]) -> Tensor:
     """An adapted weight comes in fp32. `weights` must have its `parts_of`."""
     base, *adapter = (weights[part] for part in parts_of(layers, name))
-    if not adapter:
+    layer = layers.get(_layer_over(layers, name) or "")
+    if layer is None:
         return base
-    layer = layers[name.removesuffix(".base_layer.weight")]
     if trains_tokens(layer):
         (tokens,) = layer.token_indices.values()
         rows = torch.tensor(tokens, device=base.device)
         return base.float().index_copy(0, rows, adapter[0].float())
     down, up = adapter
     (scale,) = layer.scaling.values()
+    if adapts_experts(layer):
+        up, down = factors_for_experts(layer, down, up)
     update = scale * up.float() @ down.float()
     return base + (update.T if layer.fan_in_fan_out else update)

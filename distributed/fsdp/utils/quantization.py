@@ -20,11 +20,45 @@ from .initialization import DeferredWeight, defer, values_of
 
 _BLOCK = 64  # Values that share one scale.
 _AT_ONCE = 2**22  # Values that are quantized together.
+_MOST_BLOCKS = 2**24  # That are dequantized together. bitsandbytes counts values in 32 bits.
 
 
-class NF4Linear(nn.Module):
-    """Both parameters are bytes, which mixed precision does not cast."""
+class NF4Weight(nn.Module):
+    """A weight of any shape. Both parameters are bytes, which mixed precision does not cast."""
 
+    def __init__(self, shape: Sequence[int]):
+        super().__init__()
+        self.shape = tuple(shape)
+        blocks = math.ceil(math.prod(shape) / _BLOCK)
+        self.codes = _bytes_on_meta(blocks, _BLOCK // 2)
+        self.scales = _bytes_on_meta(blocks, torch.float32.itemsize)
+
+    def take_values(
+        self, weight: Tensor, device: torch.device, *, transposed: bool = False
+    ) -> None:
+        """They are quantized on `device` only when `initialization.materializer` comes to them."""
+        if torch.__version__ < "2.13":
+            raise UserError("before torch 2.13, FSDP2 cannot shard bytes. Update it, to quantize.")
+        if isinstance(weight, DeferredWeight) or not weight.is_meta:
+            read = _reader(weight, device, transposed=transposed)
+            defer(self.codes, read=partial(read, "codes"))
+            defer(self.scales, read=partial(read, "scales"))
+
+    def dequantize(self, codes: Tensor, scales: Tensor, like: Tensor) -> Tensor:
+        """From its whole parameters, in the type of the tensor that it will multiply."""
+        return _dequantized(codes, scales, self.shape, like)
+
+    def weight_of(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """From its whole parameters: in fp32, and laid out as the weight that it replaced."""
+        return self.dequantize(codes, scales, like=codes.new_empty(0, dtype=torch.float32))
+
+    def blank_weight(self) -> Tensor:
+        """The shape and type of what `weight_of` gives, on the meta device."""
+        nothing = torch.empty(0, device="meta")
+        return self.weight_of(nothing, nothing)
+
+
+class NF4Linear(NF4Weight):
     weight = None  # Some models look whether there is one, to learn its type.
 
     def __init__(
@@ -35,33 +69,18 @@ class NF4Linear(nn.Module):
         *,
         was_transposed: bool = False,
     ):
-        super().__init__()
+        super().__init__((out_features, in_features))
         self._was_transposed = was_transposed
         self.in_features = in_features
         self.out_features = out_features
-        blocks = math.ceil(in_features * out_features / _BLOCK)
-        self.codes = _bytes_on_meta(blocks, _BLOCK // 2)
-        self.scales = _bytes_on_meta(blocks, torch.float32.itemsize)
         self.bias = bias
 
     def forward(self, input: Tensor) -> Tensor:
-        shape = self.out_features, self.in_features
-        output = _Product.apply(input, self.codes, self.scales, shape)
+        output = _Product.apply(input, self.codes, self.scales, self.shape)
         return output if self.bias is None else output + self.bias
 
-    def dequantize(self, codes: Tensor, scales: Tensor, like: Tensor) -> Tensor:
-        """From its whole parameters, in the type of the tensor that it will multiply."""
-        return _dequantized(codes, scales, (self.out_features, self.in_features), like)
-
     def weight_of(self, codes: Tensor, scales: Tensor) -> Tensor:
-        """From its whole parameters: in fp32, and laid out as in the layer that it replaced."""
-        shape = self.out_features, self.in_features
-        weight = _dequantized(codes, scales, shape, codes.new_empty(0, dtype=torch.float32))
-        return weight.T if self._was_transposed else weight
-
-    def blank_weight(self) -> Tensor:
-        """The shape and type of what `weight_of` gives, on the meta device."""
-        weight = torch.empty(self.out_features, self.in_features, device="meta")
+        weight = super().weight_of(codes, scales)
         return weight.T if self._was_transposed else weight
 
 
@@ -90,13 +109,18 @@ def _dequantized(codes: Tensor, scales: Tensor, shape: Sequence[int], factor: Te
 
     Given only the type, the compiler would find both passes' calls equal, and keep the weight.
     """
-    dtype = factor.dtype
+    parts = zip(codes.split(_MOST_BLOCKS), scales.split(_MOST_BLOCKS), strict=True)
+    pieces = [_values_of_blocks(*part, factor.dtype) for part in parts]
+    values = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+    return values.flatten()[: math.prod(shape)].view(shape)
+
+
+def _values_of_blocks(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     arithmetic = import_bitsandbytes().functional
     blocks = torch.Size([len(codes), _BLOCK])
     absmax = scales.view(torch.float32).flatten()
     state = arithmetic.QuantState(absmax, blocks, blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
-    values = arithmetic.dequantize_4bit(codes.view(-1, 1), state)
-    return values.flatten()[: math.prod(shape)].view(shape)
+    return arithmetic.dequantize_4bit(codes.view(-1, 1), state)
 
 
 @_dequantized.register_fake  # For the compiler and for a plan, which need no bitsandbytes.
@@ -109,8 +133,6 @@ def quantize(model: nn.Module, names: Iterable[str], device: torch.device) -> No
 
     Each is quantized on `device` only when `initialization.materializer` reaches its unit.
     """
-    if torch.__version__ < "2.13":
-        raise UserError("before torch 2.13, FSDP2 cannot shard bytes. Update it, to quantize.")
     for name in names:
         layer: Any = model.get_submodule(name)
         if layer.weight.requires_grad:
@@ -118,15 +140,17 @@ def quantize(model: nn.Module, names: Iterable[str], device: torch.device) -> No
         transposed = not isinstance(layer, nn.Linear)  # As transformers' Conv1D is.
         out_features, in_features = (layer.weight.T if transposed else layer.weight).shape
         replacement = NF4Linear(in_features, out_features, layer.bias, was_transposed=transposed)
-        if isinstance(layer.weight, DeferredWeight) or not layer.weight.is_meta:
-            read = _reader(layer.weight, device, transposed=transposed)
-            defer(replacement.codes, read=partial(read, "codes"))
-            defer(replacement.scales, read=partial(read, "scales"))
+        replacement.take_values(layer.weight, device, transposed=transposed)
         model.set_submodule(name, replacement)
 
 
-def quantized_layers(model: nn.Module) -> dict[str, NF4Linear]:
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, NF4Linear)}
+def quantized_layers(model: nn.Module) -> dict[str, NF4Weight]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, NF4Weight)}
+
+
+def name_of_weight(name: str, layer: NF4Weight) -> str:
+    """The one that the quantized layer `name` has replaced."""
+    return f"{name}.weight" if isinstance(layer, NF4Linear) else name
 
 
 def _reader(weight: Tensor, device: torch.device, *, transposed: bool) -> Callable[[str], Tensor]:

@@ -60,13 +60,12 @@ def merged(export: Export) -> Export:
 
 def _dequantized(export: Export) -> Export:
     """With the weights that the adapters were trained on, and whose errors they make up for."""
-    layers = {
-        f"{name}.weight": one for name, one in quantization.quantized_layers(export.model).items()
-    }
+    quantized = quantization.quantized_layers(export.model)
+    owners = {quantization.name_of_weight(name, one): name for name, one in quantized.items()}
+    layers = {name: quantized[owner] for name, owner in owners.items()}
 
     def parts_of(name: str) -> list[str]:
-        layer = name.removesuffix(".weight")
-        return [f"{layer}.codes", f"{layer}.scales"] if name in layers else [name]
+        return [f"{owners[name]}.codes", f"{owners[name]}.scales"] if name in owners else [name]
 
     def whole(name: str, tensors: Tensors) -> Tensor:
         parts = [tensors[part] for part in parts_of(name)]

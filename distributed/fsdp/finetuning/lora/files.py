@@ -62,8 +62,9 @@ def settings_of(model: Any) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         config.save_pretrained(scratch)
         settings = json.loads(Path(scratch, "adapter_config.json").read_text())
-    if isinstance(settings["target_modules"], list):
-        settings["target_modules"].sort()  # It was a set.
+    for name in ("target_modules", "target_parameters"):
+        if isinstance(settings.get(name), list):
+            settings[name].sort()  # It was a set.
     return settings
 
 

@@ -3,7 +3,6 @@
 import os
 import textwrap
 import warnings
-from collections.abc import Sequence
 from importlib.util import find_spec
 from types import MethodType
 from typing import Any
@@ -17,9 +16,10 @@ from utils.initialization import DeferredWeight, values_of
 
 from ..models.architectures import auto_class_name, class_with_towers, predicts_tokens
 from ..models.hub import hub_revision
+from . import experts
 from .files import loading, name_in_peft, read_tensors
 from .product import adapted
-from .targets import choose_targets
+from .targets import Targets
 
 _PEFT_TASKS = {"AutoModelForCausalLM": "CAUSAL_LM", "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM"}
 # What these settings may be, if they are set at all.
@@ -42,12 +42,12 @@ def import_peft() -> Any:
     return peft
 
 
-def add_lora(model: Any, rank: int, alpha: float | None, targets: Sequence[str] | None) -> None:
+def add_lora(model: Any, rank: int, alpha: float | None, targets: Targets) -> None:
     base = model.config.name_or_path
     settings = {
         "r": rank,
         "lora_alpha": alpha or 2 * rank,
-        "target_modules": choose_targets(model, targets or ()),
+        **targets._asdict(),
         "base_model_name_or_path": os.path.abspath(base) if os.path.isdir(base) else base,
         "revision": hub_revision(base),
     }
@@ -117,11 +117,14 @@ def inject(model: Any, settings: dict[str, Any]) -> None:
     # What cannot be merged is refused now, and not after training.
     for layer in adapters.lora_layers(model).values():
         # peft moves an adapter to its layer's device, which is meta until the layer is read.
-        if has_values and layer.base_layer.weight.is_meta:
+        if has_values and adapters.frozen_weight(layer).is_meta:
             layer.lora_A.to_empty(device="cpu")
             layer.lora_B.to_empty(device="cpu")
             layer.reset_lora_parameters("default", init_lora_weights=True)
-        layer.forward = MethodType(adapted, layer)
+        if adapters.adapts_experts(layer):
+            experts.take_over(layer)
+        else:
+            layer.forward = MethodType(adapted, layer)
     if tokens:
         train_tokens(model, tokens)
 

@@ -16,7 +16,8 @@ from ..models.tokenizer import never_seen
 from ..ranks import say
 from .files import read_quantized_layers, read_settings
 from .layers import add_lora, load_adapter, train_tokens
-from .quantizing import layers_of_load_in_4bit, quantize_base, recorded_layers
+from .quantizing import layers_to_quantize, quantize_base, recorded_layers
+from .targets import choose_targets
 
 
 class Settings(NamedTuple):
@@ -45,11 +46,15 @@ def adapt(
     device = settings.quantize_on if settings else None
     if settings is None and read_quantized_layers(name):  # No flag has chosen a device.
         device = torch.device("cpu")
-    usual_layers = layers_of_load_in_4bit(model) if device else []
+    usual_layers = layers_to_quantize(model) if device else []
     if holds_adapter(name):
         load_adapter(model, name, read_settings(name))
     elif settings:
-        add_lora(model, settings.rank, settings.alpha, settings.targets)
+        # A run goes on with the adapters that it has, whatever its names would reach today.
+        saved = read_settings(resumed) if resumed and holds_adapter(resumed) else None
+        layers_first = saved is not None and not saved.get("target_parameters")
+        targets = choose_targets(model, settings.targets or (), layers_first=layers_first)
+        add_lora(model, settings.rank, settings.alpha, targets)
     if device:
         quantize_base(model, recorded_layers(resumed or name, model) or usual_layers, device)
 

@@ -16,17 +16,22 @@ from utils.errors import UserError
 from ..models.hub import is_checkpoint
 from ..models.meta import modules_called_on_text
 from ..run.checkpoints import read_manifest
+from .experts import quantize_stack, stacks_of_experts
 from .files import read_quantized_layers
 from .targets import linear_layers
 
 
-def layers_of_load_in_4bit(model: Any) -> list[str]:
-    """Those that transformers would quantize, and that run on text. `model` has no adapters yet."""
+def layers_to_quantize(model: Any) -> list[str]:
+    """Of those that run on text: the ones that `load_in_4bit` takes, and the experts' stacks.
+
+    `model` has no adapters yet.
+    """
     in_fp32 = model._keep_in_fp32_modules  # Such as T5's `wo`. The list has no public name.
     spared = HfQuantizer.get_modules_to_not_convert(model, keep_in_fp32_modules=in_fp32)
     layers = {name: model.get_submodule(name) for name in linear_layers(model)}
     plain = [name for name in layers if type(layers[name]) in (nn.Linear, Conv1D)]
-    return [name for name in plain if should_convert_module(name, spared)]
+    stacks = stacks_of_experts(model, modules_called_on_text(model))
+    return [name for name in plain + stacks if should_convert_module(name, spared)]
 
 
 def recorded_layers(folder: Path | str, model: Any) -> list[str] | None:
@@ -45,13 +50,18 @@ def quantize_base(model: Any, layers: list[str], device: torch.device) -> None:
     if not layers:
         raise UserError(f"{kind} has no layer that load_in_4bit would quantize. Drop --quantize.")
     linear = [name for name, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D)]
-    places = {adapters.plain_layer_name(name): name for name in linear}
+    stacks = stacks_of_experts(model, live={name for name, _ in model.named_modules()})
+    places = {adapters.plain_layer_name(name): name for name in linear + stacks}
     if unknown := set(layers) - places.keys():
         raise UserError(
             f"{min(unknown)} was quantized in training, and this {kind} has no such linear layer. "
             "Name the base that was trained."
         )
-    quantization.quantize(model, [places[name] for name in layers], device)
+    for place in (places[name] for name in layers):
+        if place in stacks:
+            quantize_stack(model, place, device)
+        else:
+            quantization.quantize(model, [place], device)
     try:
         modules_called_on_text(model)
     except AttributeError:

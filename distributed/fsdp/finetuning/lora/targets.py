@@ -3,16 +3,17 @@
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from utils import adapters
+from utils import adapters, quantization
 from utils.errors import UserError
 
 from ..models.architectures import predicts_tokens
 from ..models.meta import modules_called_on_text
+from .experts import stacks_of_experts
 
 # Their fused kernels read the weight of `out_proj` themselves, so peft refuses to adapt it.
 _MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
@@ -33,41 +34,69 @@ def linear_layers(model: Any) -> list[str]:
     return names
 
 
-def choose_targets(model: Any, asked: Sequence[str]) -> list[str]:
+class Targets(NamedTuple):
+    """Under the names of peft's settings."""
+
+    target_modules: list[str]
+    target_parameters: list[str] | None = None
+
+
+def choose_targets(model: Any, asked: Sequence[str], *, layers_first: bool = False) -> Targets:
+    """With `layers_first`, a name that layers have does not also reach the experts."""
     linear = linear_layers(model)
     targets = [part for target in asked for part in target.split(",") if part]
     if targets in ([], ["all-linear"]):
-        return linear
+        return Targets(linear)
     live = modules_called_on_text(model)
-    named = []
+    stacks = stacks_of_experts(model, live)
+    modules = [name for name, _ in model.named_modules()]
+    named_layers = []
+    named_stacks = []
     for target in targets:
-        matches = [name for name, _ in model.named_modules() if f".{name}".endswith(f".{target}")]
-        if not live.intersection(matches):
-            choices = sorted({name.rpartition(".")[2] for name in linear})
+        layers = linear if target == "all-linear" else _ending_in(target, modules)
+        runs = bool(live.intersection(layers))
+        experts = [] if runs and layers_first else _ending_in(target, stacks)
+        if not (runs or experts):
+            choices = sorted({name.rpartition(".")[2] for name in linear + stacks})
             raise UserError(
                 f"--lora-targets {target} matches no layer that runs. Choose from {choices}."
             )
-        named += matches
-    return targets if live.issuperset(named) else [name for name in named if name in live]
+        named_layers += layers
+        named_stacks += experts
+    if live.issuperset(named_layers) and not named_stacks and "all-linear" not in targets:
+        return Targets(targets)
+    return Targets([name for name in named_layers if name in live], named_stacks or None)
+
+
+def _ending_in(target: str, names: list[str]) -> list[str]:
+    return [name for name in names if f".{name}".endswith(f".{target}")]
 
 
 def describe(model: Any) -> list[str]:
     """The kinds of matrix that LoRA adapts, and those that it leaves or that are not quantized."""
     layers = adapters.lora_layers(model)
-    adapted = dict.fromkeys(name.rpartition(".")[2] for name in layers)
-    matrices = [name for name, weight in model.named_parameters() if weight.ndim > 1]
-    frozen = [name for name in matrices if not adapters.is_adapter(name)]
-    left = _kinds(
-        name for name in frozen if ".base_layer." not in name and not name.endswith(".scales")
+    whole = [
+        name
+        for name, weight in model.named_parameters()
+        if weight.ndim > 1 and weight.is_floating_point() and not adapters.is_adapter(name)
+    ]
+    in_4_bits = quantization.quantized_layers(model).items()
+    quantized = [quantization.name_of_weight(name, layer) for name, layer in in_4_bits]
+    left = [name for name in whole + quantized if adapters.parts_of(layers, name) == [name]]
+    adapted = dict.fromkeys(
+        f"the experts' {layer.parameter_name}"
+        if adapters.adapts_experts(layer)
+        else name.rpartition(".")[2]
+        for name, layer in layers.items()
     )
-    lines = [f"LoRA adapts {len(layers)} layers: {', '.join(adapted)}; it leaves {left}"]
-    if any(name.endswith(".codes") for name in frozen):
-        whole = _kinds(name for name in frozen if not name.endswith((".codes", ".scales")))
-        lines.append(f"frozen matrices are in 4 bits (nf4), but for {whole}")
+    lines = [f"LoRA adapts {len(layers)} layers: {', '.join(adapted)}; it leaves {_kinds(left)}"]
+    if quantized:
+        lines.append(f"frozen matrices are in 4 bits (nf4), but for {_kinds(whole)}")
     return lines
 
 
 def _kinds(names: Iterable[str]) -> str:
     """Of weights, without their layers' numbers."""
-    kinds = dict.fromkeys(re.split(r"\.\d+\.", name.rpartition(".")[0])[-1] for name in names)
+    plain = (adapters.plain_name(name).removesuffix(".weight") for name in names)
+    kinds = dict.fromkeys(re.split(r"\.\d+\.", name)[-1] for name in plain)
     return textwrap.shorten(", ".join(kinds), width=300)

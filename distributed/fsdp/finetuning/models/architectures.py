@@ -1,5 +1,6 @@
 """What is known of each architecture. tools/sweep.py checks all of it against the stock models."""
 
+import math
 from typing import Any, NamedTuple
 
 import transformers
@@ -235,5 +236,5 @@ def has_adapters(model: nn.Module) -> bool:
 def count_values(model: Any) -> int:
     """A quantized layer counts as the weight that it stands for."""
     count = sum(weight.numel() for weight in model.parameters() if weight.is_floating_point())
-    quantized = [layer for layer in model.modules() if type(layer).__name__ == "NF4Linear"]
-    return count + sum(layer.in_features * layer.out_features for layer in quantized)
+    quantized = [layer for layer in model.modules() if type(layer).__name__.startswith("NF4")]
+    return count + sum(math.prod(layer.shape) for layer in quantized)
