@@ -60,6 +60,25 @@ def test_plain_text_under_a_sliding_window_equals_the_cpu_s(lab, flags):
     assert losses(on_a_card.out) == pytest.approx(losses(on_a_cpu.out), abs=0.03)
 
 
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+
+@pytest.mark.parametrize("compiled", ["", "--compile"])
+@pytest.mark.parametrize(
+    ("family", "settings", "flags"),
+    [
+        ("gemma2", {"final_logit_softcapping": 2.0}, ""),
+        ("qwen3_moe", _EXPERTS, "--lora-rank 8 --lora-targets v_proj gate_up_proj down_proj"),
+    ],
+)
+def test_capped_logits_and_adapted_experts_equal_the_cpu_s(lab, family, settings, flags, compiled):
+    sizes = {"hidden_size": 64, "head_dim": 16, "initializer_range": 0.1}
+    flags += f" --model {tiny_model(lab, family, **sizes, **settings)} --max-steps 3"
+    on_a_card = lab.train("gpt2", f"{flags} --precision auto {compiled}", RANKS)
+    on_a_cpu = lab.train("gpt2", f"{flags} --device cpu", RANKS)
+    assert losses(on_a_card.out) == pytest.approx(losses(on_a_cpu.out), abs=0.03)
+
+
 @pytest.mark.parametrize(
     "flags",
     [

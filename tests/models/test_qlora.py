@@ -238,3 +238,36 @@ def test_a_base_in_which_any_value_has_changed_is_refused(lab):
     whole = unbroken(lab, "gpt2", f"{LORA} --activation-checkpointing --save-every 3")
     flags = f"--model {edited_weights(lab, 'gpt2', change)} --output-dir {lab.new_path()}"
     resume(at(whole, 3), flags).refused("LoRA was")
+
+
+def _nf4_release(lab, **settings):
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **settings)
+    whole = tiny_model(lab, "llama", hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+    folder = shutil.copytree(whole, lab.new_path())
+    AUTO["gpt2"].from_pretrained(whole, quantization_config=nf4).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": ["lm_head", "up_proj"]},
+        pytest.param({"bnb_4bit_quant_storage": torch.bfloat16}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_release_in_nf4_trains_on_its_own_weights(lab, settings):
+    release = _nf4_release(lab, **settings)
+    lab.attempt("gpt2", f"--model {release} {LORA}").refused("--quantize nf4")
+    flags = f"--model {release} {QLORA} --lora-targets q_proj --max-steps 2 --save-every 1"
+    out = lab.run("gpt2", flags).out
+    theirs = AUTO["gpt2"].from_pretrained(release).dequantize().state_dict()
+    ours = AUTO["gpt2"].from_pretrained(out / "model").state_dict()
+    changed = [name for name in theirs if not torch.allclose(ours[name], theirs[name], atol=1e-7)]
+    assert changed == ["model.layers.0.self_attn.q_proj.weight"]
+    assert exported(out).keys() == theirs.keys()
+    assert "quantization_config" not in (out / "model" / "config.json").read_text()
+
+    resume(at(out, 1), f"--output-dir {(again := lab.new_path())}", ranks=1, keeps=False).ok()
+    assert losses(again) == pytest.approx(losses(out)[1:], abs=1e-5)
+    export_checkpoint(at(out, 2), (later := lab.new_path()) / "model")
+    torch.testing.assert_close(exported(later), exported(out))

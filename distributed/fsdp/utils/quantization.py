@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from .errors import UserError
 from .initialization import DeferredWeight, defer, values_of
 
-_BLOCK = 64  # Values that share one scale.
+BLOCK = 64  # Values that share one scale.
 _AT_ONCE = 2**22  # Values that are quantized together.
 _MOST_BLOCKS = 2**24  # That are dequantized together. bitsandbytes counts values in 32 bits.
 
@@ -29,8 +29,8 @@ class NF4Weight(nn.Module):
     def __init__(self, shape: Sequence[int]):
         super().__init__()
         self.shape = tuple(shape)
-        blocks = math.ceil(math.prod(shape) / _BLOCK)
-        self.codes = _bytes_on_meta(blocks, _BLOCK // 2)
+        blocks = math.ceil(math.prod(shape) / BLOCK)
+        self.codes = _bytes_on_meta(blocks, BLOCK // 2)
         self.scales = _bytes_on_meta(blocks, torch.float32.itemsize)
 
     def take_values(
@@ -117,9 +117,9 @@ def _dequantized(codes: Tensor, scales: Tensor, shape: Sequence[int], factor: Te
 
 def _values_of_blocks(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     arithmetic = import_bitsandbytes().functional
-    blocks = torch.Size([len(codes), _BLOCK])
+    blocks = torch.Size([len(codes), BLOCK])
     absmax = scales.view(torch.float32).flatten()
-    state = arithmetic.QuantState(absmax, blocks, blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
+    state = arithmetic.QuantState(absmax, blocks, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
     return arithmetic.dequantize_4bit(codes.view(-1, 1), state)
 
 
@@ -171,9 +171,9 @@ def _quantized(weight: Tensor, device: torch.device) -> dict[str, Tensor]:
     codes = []
     scales = []
     for values in weight.flatten().split(_AT_ONCE):
-        values = F.pad(values.to(device), (0, -len(values) % _BLOCK))
-        packed, state = arithmetic.quantize_4bit(values, blocksize=_BLOCK, quant_type="nf4")
-        codes.append(packed.view(-1, _BLOCK // 2))
+        values = F.pad(values.to(device), (0, -len(values) % BLOCK))
+        packed, state = arithmetic.quantize_4bit(values, blocksize=BLOCK, quant_type="nf4")
+        codes.append(packed.view(-1, BLOCK // 2))
         scales.append(state.absmax.float().view(-1, 1).view(torch.uint8))
     return {"codes": torch.cat(codes), "scales": torch.cat(scales)}
 

@@ -3,7 +3,8 @@
 # isort: off
 from .flags import conflicts, settle
 from .files import base_of, fits
-from .opening import Settings, adapt, train_new_tokens
+from .nf4_release import load_nf4_release, take_off_quantization
+from .opening import Settings, adapt, require_quantizing, train_new_tokens
 from .targets import describe, linear_layers
 from .reference import WithoutAdapters
 from .base import identify

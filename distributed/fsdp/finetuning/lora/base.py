@@ -15,11 +15,13 @@ from utils import adapters, quantization
 from utils.initialization import values_of
 
 from ..models import unused
+from ..models.architectures import is_in_nf4
 from ..models.deferring import load_deferred
 from ..models.hub import load_config
 from ..ranks import gather, together
 from .files import settings_of
 from .layers import inject
+from .nf4_release import load_nf4_release
 
 
 def open_base(config: Any, settings: dict[str, Any]) -> Any:
@@ -30,7 +32,8 @@ def open_base(config: Any, settings: dict[str, Any]) -> Any:
         config = copy.deepcopy(config)
         source = load_config(name, revision=settings["revision"])
         config.dtype = source.dtype
-        model, _ = load_deferred(
+        load = load_nf4_release if is_in_nf4(source) else load_deferred
+        model, _ = load(
             getattr(transformers, config.architectures[0]).from_pretrained,
             name,
             config=config,
@@ -38,7 +41,8 @@ def open_base(config: Any, settings: dict[str, Any]) -> Any:
             dtype="auto",
             use_kernels=False,
         )
-        if config.model_type == source.model_type:  # Not only the text part of its files.
+        has_all_parts = config.model_type == source.model_type  # Not only that for text.
+        if has_all_parts and not is_in_nf4(source):
             unused.keep_from_source(model, settings["revision"])
     inject(model, settings)
     return model

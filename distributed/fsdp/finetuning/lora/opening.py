@@ -11,7 +11,7 @@ from utils.errors import UserError
 
 from ..data import Splits
 from ..models.head import use_chunked_loss
-from ..models.hub import holds_adapter
+from ..models.hub import holds_adapter, whole_model
 from ..models.tokenizer import never_seen
 from ..ranks import say
 from .files import read_quantized_layers, read_settings
@@ -39,14 +39,16 @@ def adapt(
     *,
     lacking: Sequence[str],
     resumed: Path | None,
+    left_whole: list[str] | None,
 ) -> None:
-    """Add the adapter in the folder `name`, or else new ones. The files have no `lacking`."""
+    """Add the adapter in the folder `name`, or else new ones.
+
+    The base's files have no `lacking`. If they are quantized, they may name what is `left_whole`.
+    """
     if lacking:
         raise UserError(f"{name} lacks {lacking[0]}, which LoRA would not train. Drop --lora-rank.")
-    device = settings.quantize_on if settings else None
-    if settings is None and read_quantized_layers(name):  # No flag has chosen a device.
-        device = torch.device("cpu")
-    usual_layers = layers_to_quantize(model) if device else []
+    device = _quantizing_device(name, settings)
+    usual_layers = layers_to_quantize(model, left_whole) if device else []
     if holds_adapter(name):
         load_adapter(model, name, read_settings(name))
     elif settings:
@@ -57,6 +59,20 @@ def adapt(
         add_lora(model, settings.rank, settings.alpha, targets)
     if device:
         quantize_base(model, recorded_layers(resumed or name, model) or usual_layers, device)
+
+
+def _quantizing_device(name: str, settings: Settings | None) -> torch.device | None:
+    if settings:
+        return settings.quantize_on
+    return torch.device("cpu") if read_quantized_layers(name) else None  # No flag has chosen one.
+
+
+def require_quantizing(name: str, settings: Settings | None) -> None:
+    if _quantizing_device(name, settings) is None:
+        raise UserError(
+            f"the weights of {whole_model(name)} are in 4 bits, so only adapters can be trained. "
+            "Pass --lora-rank 16 --quantize nf4, or the model's bf16 release."
+        )
 
 
 def train_new_tokens(

@@ -21,13 +21,13 @@ from .files import read_quantized_layers
 from .targets import linear_layers
 
 
-def layers_to_quantize(model: Any) -> list[str]:
+def layers_to_quantize(model: Any, left_whole: list[str] | None) -> list[str]:
     """Of those that run on text: the ones that `load_in_4bit` takes, and the experts' stacks.
 
     `model` has no adapters yet.
     """
     in_fp32 = model._keep_in_fp32_modules  # Such as T5's `wo`. The list has no public name.
-    spared = HfQuantizer.get_modules_to_not_convert(model, keep_in_fp32_modules=in_fp32)
+    spared = HfQuantizer.get_modules_to_not_convert(model, left_whole, keep_in_fp32_modules=in_fp32)
     layers = {name: model.get_submodule(name) for name in linear_layers(model)}
     plain = [name for name in layers if type(layers[name]) in (nn.Linear, Conv1D)]
     stacks = stacks_of_experts(model, modules_called_on_text(model))

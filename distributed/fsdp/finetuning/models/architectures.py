@@ -121,6 +121,12 @@ def check_config(config: Any, wanted: str) -> None:
                 setattr(part, switch, 0.0)
 
 
+def is_in_nf4(config: Any) -> bool:
+    """Whether its weights are published in bitsandbytes' 4 bits, as --quantize makes them."""
+    settings = getattr(config, "quantization_config", None) or {}
+    return bool(settings.get("load_in_4bit")) and settings.get("bnb_4bit_quant_type") == "nf4"
+
+
 def _require_kind(config: Any, wanted: str) -> None:
     kind = auto_class_name(config)
     if kind == wanted:

@@ -16,7 +16,7 @@ from torch import Tensor
 # PyTorch's documented way to see each operation, though its module's name is private.
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from utils.initialization import defer, empty_off_the_heap
+from utils.initialization import DeferredWeight, defer, empty_off_the_heap
 
 _aten = torch.ops.aten
 _COPIES = {_aten.cat.default, _aten.stack.default, _aten.clone.default, _aten._to_copy.default}
@@ -26,6 +26,9 @@ def load_deferred(from_pretrained: Callable[..., Any], /, *args: Any, **options:
     """Returns the model, and transformers' report on its weights."""
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # A mode sees only its own thread.
     deferring = _Deferring()
+    for weight in options.get("state_dict", {}).values():
+        if isinstance(weight, DeferredWeight):
+            deferring.add_recipe(weight, weight.read)
     with deferring:
         model, report = from_pretrained(*args, output_loading_info=True, **options)
     for weight in model.parameters():
@@ -51,11 +54,14 @@ class _Deferring(TorchDispatchMode):
             on_meta = kwargs | {"device": "meta"} if "device" in kwargs else kwargs
             placeholder = func(*_each(_without_values, args), **on_meta)
             recipe = partial(self._copy, func, args, kwargs, like=_without_values(placeholder))
-            self._recipes[placeholder.untyped_storage()] = recipe
+            self.add_recipe(placeholder, recipe)
             return placeholder
         if func._schema.is_mutable and args and self.has_recipe(args[0]):
             raise NotImplementedError(f"loading changes a converted weight in place, by {func}")
         return func(*_each(self.build, args), **kwargs)
+
+    def add_recipe(self, placeholder: Tensor, recipe: Callable[[], Tensor]) -> None:
+        self._recipes[placeholder.untyped_storage()] = recipe
 
     def has_recipe(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value.untyped_storage() in self._recipes

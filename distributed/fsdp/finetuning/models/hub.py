@@ -87,14 +87,14 @@ def _with_whole_message(load: Callable[..., Any], failure: str, **options: Any) 
 def local_file(name: str, file: str, revision: str | None = None) -> Path | None:
     """One of a model's files, if it is on this node."""
     path: object = Path(name, file)
-    if not _is_local(name):
+    if not is_local(name):
         path = try_to_load_from_cache(name, file, revision=revision)
     if isinstance(path, str | Path) and Path(path).exists():
         return Path(path)
     return None
 
 
-def _is_local(name: str) -> bool:
+def is_local(name: str) -> bool:
     return os.path.isabs(name) or os.path.isdir(name)
 
 
@@ -110,4 +110,4 @@ def local_folder(name: str) -> Path | None:
 def hub_revision(name: str) -> str | None:
     """The commit of a hub model, after which the cache names its folder."""
     folder = local_folder(name)
-    return folder.name if folder and not _is_local(name) else None
+    return folder.name if folder and not is_local(name) else None

@@ -73,6 +73,11 @@ def open_model(
     name = whole_model(given)
     config = read_config(name)
     config.update(config_changes)
+    is_in_nf4 = architectures.is_in_nf4(config)
+    left_whole = None
+    if is_in_nf4:
+        finetuning.lora.require_quantizing(given, trained.lora)
+        left_whole = finetuning.lora.take_off_quantization(config)
     architectures.check_config(config, auto.__name__)
     auto = _class_to_open(auto, config, given, trained.resumed)
     source = copy.deepcopy(config)
@@ -90,7 +95,7 @@ def open_model(
             with together(cannot_load(name), catch=Exception):
                 model = _skeleton(auto, config, **settings)
         else:
-            model, missing = _pretrained(auto, name, config, settings, trained)
+            model, missing = _pretrained(auto, name, config, settings, trained, is_in_nf4=is_in_nf4)
         if model.can_generate() and (file := local_file(given, "generation_config.json")):
             model.generation_config = transformers.GenerationConfig.from_pretrained(file.parent)
     if is_checkpoint(name):
@@ -104,7 +109,14 @@ def open_model(
     model.config.dtype = source.dtype or model.config.dtype  # The export's, by default.
 
     if trained.lora or name != given:
-        finetuning.lora.adapt(model, given, trained.lora, lacking=missing, resumed=trained.resumed)
+        finetuning.lora.adapt(
+            model,
+            given,
+            trained.lora,
+            lacking=missing,
+            resumed=trained.resumed,
+            left_whole=left_whole,
+        )
     for pattern in trained.freeze or ():
         freeze(model, pattern)
     if not any(weight.requires_grad for weight in model.parameters()):
@@ -140,11 +152,19 @@ def _skeleton(auto: Any, config: Any, **settings: Any) -> Any:
 
 
 def _pretrained(
-    auto: Any, name: str, config: Any, settings: dict[str, Any], trained: Trained
+    auto: Any,
+    name: str,
+    config: Any,
+    settings: dict[str, Any],
+    trained: Trained,
+    *,
+    is_in_nf4: bool,
 ) -> tuple[Any, list[str]]:
     """Also returns the names of the weights that its files lack."""
+    if is_in_nf4:  # It is loaded from tensors, and an Auto class takes only a name.
+        auto = type(_skeleton(auto, copy.deepcopy(config)))
     load = partial(
-        load_deferred,
+        finetuning.lora.load_nf4_release if is_in_nf4 else load_deferred,
         auto.from_pretrained,
         name,
         config=config,
@@ -160,7 +180,8 @@ def _pretrained(
     if missing := sorted(report["missing_keys"]):
         _check_missing(model, missing, unknown, trained)
     _widen_buffers(model, auto, config)
-    if model.config.model_type == config.model_type:  # Not only the text part of its files.
+    has_all_parts = model.config.model_type == config.model_type  # Not only that for text.
+    if has_all_parts and not is_in_nf4:
         unused.keep_from_source(model)
     return model, missing
 

@@ -96,7 +96,7 @@ def of_run(model: Any, tokenizer: Any) -> Files:
             continue
         if not name.endswith(".json") or name not in then:
             files[name] = now[name]
-        elif _patched({}, then[name], now[name]):
+        elif _differ(json.loads(then[name]), json.loads(now[name])):
             own = json.loads(files.get(name, now[name]))
             files[name] = as_file(_patched(own, then[name], now[name]))
     if now.get("chat_template.jinja") != then.get("chat_template.jinja"):
@@ -115,6 +115,10 @@ def _saved(config: Any, generation: Any, tokenizer: Any) -> Files:
     return files
 
 
+def _differ(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    return bool(_patched({}, then, now) or then.keys() - now.keys() - _PASSING)
+
+
 def _patched(own: dict[str, Any], then: Any, now: Any) -> dict[str, Any]:
     """`own`, with each entry that differs between two JSON objects as it is `now`."""
     if isinstance(now, bytes):
@@ -125,7 +129,7 @@ def _patched(own: dict[str, Any], then: Any, now: Any) -> dict[str, Any]:
         if key in _PASSING or (key in then and now[key] == then[key]):
             continue
         if isinstance(now[key], dict) and isinstance(then.get(key), dict):
-            if _patched({}, then[key], now[key]) or then[key].keys() - now[key].keys():
+            if _differ(then[key], now[key]):
                 patched[key] = _patched(own.get(key) or now[key], then[key], now[key])
         else:
             patched[key] = now[key]

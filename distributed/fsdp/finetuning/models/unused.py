@@ -42,9 +42,7 @@ def keep_from_source(model: Any, revision: str | None = None) -> None:
     """`model` is as `from_pretrained` gave it. One for another task has left its old head."""
     if not predicts_tokens(model):
         return
-    source: Tensors = {}
-    for path in _weight_files(model.config, revision):
-        source |= load_state_dict(path, disable_mmap=False)
+    source = read_source(model.config, revision)
     own_names = _names_in_model(model, list(source))
     prefix = f"{model.base_model_prefix}."
     # The files of a model without its head lack the prefix that an export has.
@@ -52,6 +50,14 @@ def keep_from_source(model: Any, revision: str | None = None) -> None:
     lacks_prefix &= not any(name.startswith(prefix) for name in source)
     added = prefix if lacks_prefix else ""
     model.unused_tensors = _Kept({added + x: source[x] for x in source if x not in own_names})
+
+
+def read_source(config: Any, revision: str | None) -> Tensors:
+    """All that its files hold, memory-mapped."""
+    source: Tensors = {}
+    for path in _weight_files(config, revision):
+        source |= load_state_dict(path, disable_mmap=False)
+    return source
 
 
 def keep_from_checkpoint(model: Any, folder: Path | str) -> None:
