@@ -45,7 +45,7 @@ _KINDS = {
 _SIZES = {
     272: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input",
     32: """hidden_size d_model n_embd n_embed dim emb_dim embedding_dim
-        word_embed_proj_dim""",
+        word_embed_proj_dim embed_dim""",
     48: """intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim n_inner dff
         ffn_hidden_size moe_intermediate_size shared_expert_intermediate_size intermediate_size_mlp
         shared_intermediate_size expert_ffn_hidden_size dense_intermediate_size d_inner""",
@@ -67,6 +67,8 @@ _UNSET = {
     "num_experts_per_tok",
     "n_routed_experts",
 }
+# They split a head between time, height and width, in sizes that only their code has.
+_WITH_MROPE = "qwen2_vl_text", "qwen2_5_vl_text", "glm4v_text", "glm_ocr_text", "paddleocr_vl_text"
 _CPU = torch.device("cpu")
 _TEXTS = ["a rank", "each rank holds a shard of the weights", "gather, use, free", "the loss", "a"]
 
@@ -89,6 +91,8 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
             settings[name] = value[:3] + value[-1:]
     if "qk_rope_head_dim" in settings and "head_dim" in settings:
         settings["head_dim"] = settings["qk_rope_head_dim"]
+    if settings.get("model_type") in _WITH_MROPE:
+        settings["rope_parameters"]["mrope_section"] = [2, 3, 3]
     settings.pop("per_layer_config", None)
     return settings
 

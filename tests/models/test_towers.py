@@ -69,3 +69,9 @@ def test_a_released_run_of_the_text_part_alone_goes_on_and_exports(lab, name):
     for folder in (out, later):
         _, report = AUTO["gpt2"].from_pretrained(folder / "model", output_loading_info=True)
         assert not any(report.values())
+
+
+@pytest.mark.parametrize("family", ["blip", "kosmos-2", "idefics"])
+def test_a_model_that_needs_an_image_is_refused(lab, family):
+    transformers.AutoConfig.for_model(family).save_pretrained(folder := lab.new_path())
+    lab.attempt("gpt2", f"--model {folder}", ranks=1).refused(family, "another --model")

@@ -49,6 +49,8 @@ def _sweep(script, family, flags):
         *_slow("gpt2", ["gpt_oss", "gemma2", "qwen3", "granite", "mixtral", "mistral"]),
         ("gpt2", "falcon", "--lora-rank 2"),
         pytest.param("gpt2", "gemma3", "--lora-rank 2", marks=pytest.mark.slow),
+        ("gpt2", "mistral3", ""),  # It comes only with an image tower.
+        pytest.param("gpt2", "qwen3_vl", "--lora-rank 2", marks=pytest.mark.slow),
         ("gpt2", "ergo", ""),  # An RMS norm without a weight.
         ("bert", "roberta", ""),
         *_slow("bert", ["distilbert", "modernbert", "albert"]),

@@ -28,6 +28,7 @@ _REFUSED = {
     **dict.fromkeys(["encoder-decoder", "fsmt"], "which feeds its decoder in a way of its own"),
     **dict.fromkeys(["cpmant", "prophetnet", "xlnet"], "which trains on a task of its own"),
     **dict.fromkeys(["musicgen", "musicgen_melody", "trocr", "whisper"], "which is not for text"),
+    **dict.fromkeys(["idefics", "pi0", "pi05"], "which needs an image with each text"),
 }
 _UNSHARDABLE = dict.fromkeys(
     ["reformer", "squeezebert"], "whose layers run in a way that FSDP cannot see"
@@ -77,10 +78,10 @@ def class_with_towers(config: Any) -> Any:
 
 
 def _seeing_class(config: Any) -> Any:
-    """Of a language model with an image tower before it."""
-    if "text_config" not in config.sub_configs:
-        return None
-    return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    """Of a language model with an image tower before it, unless it needs an image."""
+    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    takes_text = whole and whole.main_input_name == "input_ids"
+    return whole if takes_text and "text_config" in config.sub_configs else None
 
 
 def _causal_switch(config: Any) -> str | None:
