@@ -97,23 +97,22 @@ def shard(model: nn.Module, units: list[nn.Module], args: run.Flags) -> nn.Modul
     mixed_precision = MixedPrecisionPolicy(
         param_dtype=args.precision.compute, reduce_dtype=args.precision.reduce
     )
+    sharded = run.units_to_shard(model, units, args)  # All, but for LoRA with nothing to split.
     for unit in [*units, model]:
         materialize(unit)  # Only now does it get its weights, so only one unit is ever whole.
         unsharded = run.place_whole_weights(unit, args)  # Frozen ones, if nothing is sharded.
-        stays_gathered = (
-            unit is model  # The backward pass starts with the root.
-            or args.sharding == "grad-op"
-            or run.little_to_free(unit.parameters(), unsharded)
-        )
+        if unit is not model and unit not in sharded:
+            continue
         fully_shard(
             unit,
             mesh=mesh,
             mp_policy=mixed_precision,
             offload_policy=args.offload,
             ignored_params=unsharded,
-            reshard_after_forward=not stays_gathered,
+            # The backward pass starts with the root, so that stays gathered.
+            reshard_after_forward=unit is not model and args.sharding != "grad-op",
         )
-    limit_inflight_gathers(model, units, limit=args.max_inflight_gathers)
+    limit_inflight_gathers(model, sharded, limit=args.max_inflight_gathers)
     run.tune_for_cpu(model, args.device)
     return model
 
@@ -135,7 +134,8 @@ def train_step(state: TrainState, batches: list[Batch], args: run.Flags) -> dict
     if state.scaler is None or state.scaler.accepts(norm):  # fp16 can overflow.
         for optimizer in state.optimizers:
             optimizer.step()
-    model.zero_grad()
+    for optimizer in state.optimizers:
+        optimizer.zero_grad()
     state.step += 1
     return {"loss": step_loss, "grad_norm": norm}
 

@@ -12,7 +12,7 @@ from utils.errors import UserError
 
 from ..models.meta import meta_copy
 from ..run.flags import Flags
-from ..run.sharding import unit_weights
+from ..run.sharding import unit_weights, units_to_shard
 from .command import command_for
 from .host import describe_host, in_gib
 from .peak import PARTS, peak
@@ -28,7 +28,6 @@ class Planner:
     def __init__(self, model: Any, args: Flags, units: list[nn.Module]):
         self._args = args
         self._model, self._units = meta_copy(model, units, dtype=args.precision.compute)
-        self._own = unit_weights(self._model, self._units)
         self._traces: dict[Any, Trace] = {}
 
     def describe_peak(self) -> str:
@@ -55,7 +54,8 @@ class Planner:
 
     def describe_end(self, setting: Flags, command: str | None = None) -> str:
         """What a setting takes of the host and the disk; then its `command`, and its peak."""
-        lines = [describe_host(self._own, setting, self._training_trace(setting).offloaded)]
+        as_read = unit_weights(self._model, self._units)
+        lines = [describe_host(as_read, setting, self._training_trace(setting).offloaded)]
         if command:
             lines.append(f"The command:\n  {command}")
         return "\n".join([*lines, f"Peak per rank: {in_gib(self.peak(setting).total())}"])
@@ -77,16 +77,21 @@ class Planner:
 
     def peak(self, args: Flags) -> Counter[str]:
         """Of a training step or, if its batches are larger, of an evaluation."""
-        peaks = [peak(self._training_trace(args).stretches, self._own, args)]
+        own = self._own_weights(args)
+        peaks = [peak(self._training_trace(args).stretches, own, args)]
         if args.run_validation and args.test_batch_size > args.batch_size:
             stretches = self._trace(args, args.test_batch_size, train=False).stretches
-            peaks.append(peak(stretches, self._own, replace(args, global_batch_size=1)))
+            peaks.append(peak(stretches, own, replace(args, global_batch_size=1)))
         return max(peaks, key=Counter.total)
 
     def state(self, args: Flags) -> int:
         """Less than any peak, and known without a trace."""
-        done = [Stretch("reduced", unit, Counter()) for unit in self._own]
-        return peak(done, self._own, args).total()
+        own = self._own_weights(args)
+        done = [Stretch("reduced", unit, Counter()) for unit in own]
+        return peak(done, own, args).total()
+
+    def _own_weights(self, args: Flags) -> dict[nn.Module, list[nn.Parameter]]:
+        return unit_weights(self._model, units_to_shard(self._model, self._units, args))
 
     def _training_trace(self, args: Flags) -> Trace:
         rows = min(args.batch_size, ceil(args.global_batch_size / args.ranks))
@@ -100,10 +105,11 @@ class Planner:
             "offload": args.activation_offload,
             "train": train,
         }
-        key = tuple(settings.values())
+        units = units_to_shard(self._model, self._units, args)
+        key = *settings.values(), len(units)
         if key not in self._traces:
             try:
-                self._traces[key] = trace(self._model, self._units, **settings)
+                self._traces[key] = trace(self._model, units, **settings)
             except (RuntimeError, TypeError, ValueError, IndexError) as error:
                 cause = str(error).strip().partition("\n")[0][:200]
                 raise UserError(

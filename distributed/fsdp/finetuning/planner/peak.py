@@ -7,13 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..run.flags import Flags
-from ..run.sharding import (
-    gathered_bytes,
-    little_to_free,
-    managed_weights,
-    shard_bytes,
-    shard_elements,
-)
+from ..run.sharding import gathered_bytes, managed_weights, shard_bytes, shard_elements
 from .tracing import Stretch
 
 PARTS = "shards", "optimizer", "gathered units", "gradients in flight", "activations", "loss"
@@ -26,7 +20,6 @@ class _Bytes(NamedTuple):
     optimizer: int
     gradient_shard: int
     whole: int  # Its gathered weights.
-    stays_gathered: bool  # Between the two passes.
     buffer: int  # That a gather arrives in, before it is copied out.
     reduce_input: int
     reduce_output: int
@@ -53,8 +46,7 @@ def _bytes_of(root: nn.Module, weights: list[nn.Parameter], args: Flags) -> _Byt
     compute = args.precision.compute.itemsize
     reduce = args.precision.reduce.itemsize
 
-    managed = managed_weights(root, weights, args)
-    whole = buffer = gathered_bytes(managed, args) * args.shard_size
+    whole = buffer = gathered_bytes(managed_weights(root, weights, args), args) * args.shard_size
     if args.shard_size == 1 and not fsdp1:
         buffer = 0
     elif args.shard_size == 1 and compute == value:
@@ -64,8 +56,6 @@ def _bytes_of(root: nn.Module, weights: list[nn.Parameter], args: Flags) -> _Byt
         optimizer=2 * trained * value,
         gradient_shard=gradient * value,
         whole=whole,
-        stays_gathered=args.sharding == "grad-op"
-        or little_to_free(weights, set(weights) - set(managed)),
         buffer=buffer,
         reduce_input=gradient * args.shard_size * reduce,
         reduce_output=gradient * reduce,
@@ -107,7 +97,7 @@ class _Holdings:
             self._last_reduce_input = 0
         if event in ("forward", "backward"):
             self._gather(event, unit)
-        elif event == "forward done" and not self._bytes[unit].stays_gathered:
+        elif event == "forward done" and self._args.sharding != "grad-op":
             self._gathered.discard(unit)
         elif event == "backward done":
             self._last_reduce_input = self._bytes[unit].reduce_input

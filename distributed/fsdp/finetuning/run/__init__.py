@@ -25,4 +25,4 @@ from .output import resume_and_open_output
 from .parsing import parse_command
 from .resuming import find_checkpoint, load_checkpoint
 from .schedule import make_schedule, seed_dropout
-from .sharding import describe_sharding, little_to_free, place_whole_weights, shard_with_fsdp1
+from .sharding import describe_sharding, place_whole_weights, shard_with_fsdp1, units_to_shard

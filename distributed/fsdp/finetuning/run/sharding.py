@@ -3,12 +3,11 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import finetuning
 from utils import fsdp1
@@ -21,6 +20,8 @@ from ..models.architectures import OUR_ATTENTION, count_values, has_adapters, pr
 from ..models.cpu import tune_for_cpu
 from ..models.head import chunked_loss_of
 from .flags import Flags
+
+_FEW_VALUES = 2**26  # Whole, with their gradients in flight, they take about 0.6 GiB.
 
 
 @dataclass
@@ -39,7 +40,7 @@ def make_plan(model: nn.Module, units: list[nn.Module], args: Flags) -> Plan:
     """Call this before sharding."""
     plan = Plan(parameters=count_values(model))
     names = {module: re.sub(r"\.\d+", ".*", name) for name, module in model.named_modules()}
-    for unit, weights in unit_weights(model, units).items():
+    for unit, weights in unit_weights(model, units_to_shard(model, units, args)).items():
         trainable = [weight for weight in weights if weight.requires_grad]
         size = sum(weight.numel() for weight in weights)
         plan.units[names[unit] or "root", size] += 1
@@ -140,10 +141,18 @@ def place_whole_weights(unit: nn.Module, args: Flags) -> set[nn.Parameter]:
     return whole
 
 
-def little_to_free(weights: Iterable[Tensor], unsharded: Iterable[Tensor]) -> bool:
-    """Whether FSDP gathers under a tenth of a unit's `weights`, as for LoRA on one rank."""
-    total = sum(weight.numel() for weight in weights)
-    return sum(weight.numel() for weight in unsharded) > 0.9 * total
+def units_to_shard(model: Any, units: list[nn.Module], args: Flags) -> list[nn.Module]:
+    """No `units`, if FSDP would have only small adapters to gather. The root then takes them all.
+
+    That spares the host a quarter of its work. A unit also casts its inputs to the compute type,
+    so this is only for the architectures that are known to need no such cast.
+    """
+    if not has_adapters(model) or model.config.model_type not in OUR_ATTENTION:
+        return units
+    managed = managed_weights(model, list(model.parameters()), args)
+    only_adapters = all(weight.requires_grad for weight in managed)
+    is_small = sum(weight.numel() for weight in managed) <= _FEW_VALUES
+    return [] if only_adapters and is_small else units
 
 
 def managed_weights(model: Any, weights: list[nn.Parameter], args: Flags) -> list[nn.Parameter]:
