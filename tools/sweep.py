@@ -291,7 +291,7 @@ def _flat_s_difference(main: Any, folder: Path, flags: str) -> str | None:
     """
     rows = [{"input_ids": list(f"say: {text}.".encode()[:28])} for text in _TEXTS * 3]
     data = folder / "ids.jsonl"
-    config = json.loads((folder / "config.json").read_text())
+    config = gather(json.loads((folder / "config.json").read_text()))[0]  # Before it is changed.
     layers = ["sliding_attention", "full_attention"] * 2
     windowed = config | {"sliding_window": 4, "use_sliding_window": True}
     windowed |= {"layer_types": layers} if "layer_types" in config else {}

@@ -29,7 +29,8 @@ def linear_layers(model: Any) -> list[str]:
         is_linear = isinstance(module, nn.Linear | Conv1D)
         is_linear &= not re.search("Router|Gate", type(module).__name__)
         is_fused = model.config.model_type in _MAMBAS and name.endswith("out_proj")
-        if is_linear and name in live and module is not head and not is_fused:
+        runs = name.removesuffix(".base_layer") in live  # An adapter reads its base's weight.
+        if is_linear and runs and module is not head and not is_fused:
             names.append(name)
     return names
 

@@ -44,8 +44,8 @@ def start(
 
 
 def open_model_to_train(auto: Any, args: Flags, **config_changes: Any) -> Any:
-    """`models.open_model`, as the flags ask for it."""
-    return models.open_model(
+    """`models.open_model`, as the flags ask for it, and in training mode."""
+    model = models.open_model(
         auto,
         args.model,
         seed=args.seed,
@@ -54,6 +54,7 @@ def open_model_to_train(auto: Any, args: Flags, **config_changes: Any) -> Any:
         shapes_only=bool(args.dry_run),
         **config_changes,
     )
+    return model.train()
 
 
 def open_reference(auto: Any, model: nn.Module, args: Flags, shard: Callable[..., Any]) -> Any:
