@@ -13,6 +13,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from functools import partial
+from types import SimpleNamespace
 
 import finetuning.run
 from finetuning.run.flags import CausalFlags, SummaryFlags
@@ -159,9 +160,21 @@ def test_the_gpu_report_on_a_cpu(tmp_path):
     succeeds(_run_examples("gpu-report", *flags, cwd=tmp_path))
     report = (tmp_path / "gpu-report.md").read_text()
     assert "One rank shards nothing" in report and "FAIL" not in report
-    assert len(re.findall(r"ours.* \| pass \| [\d,]+ .* \d+\.\d\dx", report)) == 16
-    assert len(re.findall(r"(stock|trainer|compiled) \| pass \| [\d,]+ ", report)) == 23
+    assert len(re.findall(r"ours.* \| pass \| [\d,]+ .* \d+\.\d\dx", report)) == 18
+    assert len(re.findall(r"(stock|trainer|compiled) \| pass \| [\d,]+ ", report)) == 26
     assert report.count("gradient norm within") == 3 and "smoke: bf16 | pass" in report
+
+
+def test_the_gpu_report_skips_a_work_whose_plan_exceeds_the_card(monkeypatch):
+    import gpu_report
+
+    card = SimpleNamespace(total_memory=15 * 2**30)
+    monkeypatch.setattr(gpu_report.torch.cuda, "get_device_properties", lambda _: card)
+    rows = {}
+    report = SimpleNamespace(add=rows.__setitem__)
+    gpu_report._race(report, SimpleNamespace(device="cuda"), "", "llama-1b", planned=40 * 2**30)
+    (row,) = rows.values()
+    assert re.fullmatch(r"it needs a card of 4\d GiB", row["skipped"])
 
 
 def _run_case(pickled):

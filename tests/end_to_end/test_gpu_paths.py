@@ -13,13 +13,16 @@ from types import SimpleNamespace
 
 import finetuning.run
 from finetuning.run import launching
+from finetuning.run.command import settle_flags_on_all_ranks
 from finetuning.run.output import Output
+from finetuning.run.parsing import parse_command
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor
 
 import launcher
 import stand_in
@@ -96,6 +99,36 @@ def test_one_hint_for_a_starved_gpu_with_room(lab, memory, hints):
     probe = partial(_on_the_stand_in, memory=memory)
     run = lab.train("gpt2", "--from-scratch --max-steps 11 --no-run_validation", probe=probe)
     assert run.output.count("hint: ") == hints
+
+
+def _hint_on_a_t4(precision):
+    patch.setattr("finetuning.run.command.choose_device", lambda _: torch.device("cuda", 0))
+    patch.setattr(torch.cuda, "is_available", lambda: True)
+    patch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
+    flags = parse_command(finetuning.run.Flags, precision.split(), None, lr=1.0)
+    settle_flags_on_all_ranks(flags)
+
+
+def test_a_gpu_without_bf16_is_told_of_fp16_unless_fp32_was_asked_for(lab):
+    for precision, hints in [("auto", 1), ("fp32", 0)]:
+        flags = f"--model {lab.folder / 'bert'} --precision {precision}"
+        output = attempt_on_ranks(1, _hint_on_a_t4, flags).ok().output
+        assert output.count("--precision fp16 is") == hints
+
+
+def _adam_s_tensors():
+    model = fully_shard(torch.nn.Linear(3, 4))
+    model(torch.ones(3)).sum().backward()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    gradients.step_on_local_shards(optimizer)
+    updated = []
+    before(torch, "_fused_adamw_", lambda weights, *_, **__: updated.extend(map(type, weights)))
+    optimizer.step()
+    return DTensor in updated, len(updated), type(optimizer.state[model.weight]["exp_avg"])
+
+
+def test_adam_updates_local_shards_and_keeps_sharded_state():
+    assert on_ranks(2, _adam_s_tensors)[0] == (False, 2, DTensor)
 
 
 def _clock(_):
@@ -221,7 +254,8 @@ def _shapes_by_kernel(_):
 
     def look(query, key, *_, **__):
         allowed = torch.backends.cuda.cudnn_sdp_enabled()
-        shapes.setdefault(allowed, set()).add((query.shape, key.shape))
+        if not query.is_meta:
+            shapes.setdefault(allowed, set()).add((query.shape, key.shape))
 
     torch.backends.cuda.enable_cudnn_sdp(True)
     before(torch.nn.functional, "scaled_dot_product_attention", look)

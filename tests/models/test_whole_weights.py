@@ -6,6 +6,7 @@ from finetuning.run import place_whole_weights
 
 import pytest
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 import stand_in
@@ -50,6 +51,23 @@ def test_fsdp_keeps_those_that_it_must_move_or_cast(lab, flags):
     run = lab.train("gpt2", f"{LORA} --max-steps 1 --sharding none {flags}", probe=_ignored)
     # A fresh model's biases and norms are 0 and 1, which bf16 holds exactly. Its matrices are not.
     assert not run.results[0][0][0]
+
+
+def _units(_):
+    counts = []
+    before_each_step(
+        lambda state: counts.append(sum(isinstance(x, FSDPModule) for x in state.model.modules()))
+    )
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("flags", "units"), [(LORA, 1), (f"{LORA} --cpu-offload", 2), ("--freeze wte", 2)]
+)
+def test_the_root_takes_adapters_that_are_all_that_fsdp_gathers(lab, flags, units):
+    flags += " --max-steps 1 --max-inflight-gathers 2 --no-run_validation"
+    run = lab.train("gpt2", flags, ranks=1, probe=_units)
+    assert run.results == [[units]] and ("transformer.h.*" in run.output) == (units > 1)
 
 
 def test_they_move_to_the_card_and_stay_tied(lab):

@@ -62,6 +62,7 @@ def test_a_model_without_its_tokenizer(lab, family):
 def _one_gpu(_):
     patch.setattr(torch.cuda, "device_count", lambda: 1)
     patch.setattr(torch.cuda, "is_available", lambda: True)
+    patch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
 
 
 def _old_driver(_):

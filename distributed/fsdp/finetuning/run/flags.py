@@ -159,7 +159,7 @@ class Flags:
         type=at_least(1, high=2**14), metavar="R", section="training a part")
     lora_alpha: float | None = flag(None, "their scale is this over the rank (twice the rank)",
         type=at_least(1e-6, float))
-    lora_targets: tuple[str, ...] | None = flag(None, "layers to adapt (all linear but the head)",
+    lora_targets: tuple[str, ...] | None = flag(None, "what to adapt (all linear but the head)",
         nargs="+", action="extend", metavar="NAME")
     quantize: str | None = flag(None, "with LoRA, hold the frozen linear weights in 4 bits",
         choices=["nf4"])
