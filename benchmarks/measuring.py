@@ -95,7 +95,7 @@ def speed(scratch: str, work: Work, contender: str, flags: str = "") -> _Result:
     return {
         "tokens": result["tokens"],
         "tokens_per_second": result["tokens"] / result["seconds"],
-        "flops_per_token": result.get("flops", 0) / result["tokens"],
+        "flops_per_token": result["flops"] / result["tokens"] if result.get("flops") else None,
         "first_step": result["first_step"],
         "peak": result["memory"] if device.type == "cuda" else None,
     }
@@ -207,10 +207,12 @@ def planned_peak(scratch: str, work: Work) -> _Result:
     """The planner's figure, against the peak of the second step."""
     planned = plan(scratch, work)
     folder = _write_work_with_base(scratch, work)
-    if _clean_device().type == "cpu":
+    device = _clean_device()
+    if device.type == "cpu":
         measured = _peak_on_a_cpu(work, folder)
     else:
-        measured = _train(work, folder, "--max-steps 2")[-1]["peak_memory_bytes"]
+        _train(work, folder, "--max-steps 2")
+        measured = max(gather(torch.cuda.max_memory_allocated(device)))
     error = planned / measured - 1
     return {
         "passed": abs(error) <= 0.1,

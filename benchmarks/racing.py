@@ -136,9 +136,10 @@ def _open_stock_model(family: str, args: run.Flags) -> Any:
             model = auto.from_config(config, dtype=torch.float32)
     else:
         dtype = args.precision.compute if args.lora_rank else torch.float32
-        options = {}
+        options: dict[str, Any] = {}
         if args.quantize:  # Stored as the other weights are, which FSDP needs of this layer.
             import_bitsandbytes()
+            options["use_kernels"] = False  # It loads onto the GPU, for which the Hub is asked.
             options["quantization_config"] = transformers.BitsAndBytesConfig(
                 load_in_4bit=True,
                 bnb_4bit_quant_type="nf4",
