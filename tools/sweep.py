@@ -224,6 +224,9 @@ def _lora_s_difference(script: str, folder: Path) -> str | None:
             return f"{name} is dead"
     base = auto.from_pretrained(folder, dtype=torch.float32)
     adapted = peft.PeftModel.from_pretrained(base, folder / "out/adapter")
+    saved = load_file(folder / "out/adapter/adapter_model.safetensors")
+    if odd := {name for name in peft.get_peft_model_state_dict(adapted) if name not in saved}:
+        return f"peft adds {min(odd)}, which the adapter lacks"
     merged = auto.from_pretrained(folder / "out/model")
     ids = torch.arange(5, 13)[None]
     inputs = {"input_ids": ids, "attention_mask": ids.sign(), "labels": ids, "use_cache": False}

@@ -1,5 +1,6 @@
 """LoRA and 4 bits on the experts of a mixture."""
 
+import json
 import re
 from functools import cache
 
@@ -7,9 +8,11 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from export_checkpoint import export_checkpoint
 from finetuning import lora, models
+from finetuning.lora.files import name_in_peft
 from finetuning.lora.targets import choose_targets
 from finetuning.models.opening import Trained
 from harness import losses, read_log
@@ -81,6 +84,27 @@ def test_experts_that_are_stored_transposed_equal_peft_s(lab):
     ours = models.open_model(AUTO["gpt2"], str(out / "adapter"), seed=0, empty=False)
     for model in (ours, AUTO["gpt2"].from_pretrained(out / "model")):
         torch.testing.assert_close(model(IDS).logits, theirs(IDS).logits)
+
+
+@pytest.mark.parametrize("targets", ["all-linear", "up_proj", "all-linear down_proj"])
+def test_an_adapter_on_shared_experts_opens_with_the_layers_that_it_has(lab, targets):
+    sizes = {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+    sizes |= _SIZES | {"num_hidden_layers": 3}  # peft shortens a list of 20 targets or more.
+    folder = tiny_model(lab, "qwen2_moe", num_experts=3, **sizes)
+    flags = f"--model {folder} {LORA} --lora-targets {targets} --max-steps 1 --no-run_validation"
+    out = lab.run("gpt2", flags, ranks=1).out
+    saved = load_file(out / "adapter/adapter_model.safetensors")
+    assert any(".experts." in name for name in saved) == ("down_proj" in targets)
+    theirs = peft.PeftModel.from_pretrained(AUTO["gpt2"].from_pretrained(folder), out / "adapter")
+    assert peft.get_peft_model_state_dict(theirs).keys() == saved.keys()
+
+    # As peft, and so version 2.0, writes them.
+    settings = json.loads((path := out / "adapter/adapter_config.json").read_text())
+    settings["target_modules"] = [name.split(".")[-1] for name in settings["target_modules"]]
+    path.write_text(json.dumps(settings))
+    ours = models.open_model(AUTO["gpt2"], str(out / "adapter"), seed=0, empty=False)
+    trained = {name_in_peft(name): x for name, x in ours.named_parameters() if x.requires_grad}
+    torch.testing.assert_close(trained, saved)
 
 
 def test_no_whole_weight_is_kept_for_the_backward_pass(lab):

@@ -3,6 +3,8 @@
 import os
 import textwrap
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from types import MethodType
 from typing import Any
@@ -110,7 +112,8 @@ def inject(model: Any, settings: dict[str, Any]) -> None:
     with warnings.catch_warnings(action="ignore"):  # That it has noticed GPT-2's transposed layers.
         try:
             config = peft.LoraConfig.from_peft_type(**settings | own)
-            peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=not has_values)
+            with _whole_names_in_a_mixture(model, config):
+                peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=not has_values)
         except ValueError as error:
             cause = textwrap.shorten(str(error), width=300)
             raise UserError(f"peft cannot adapt this model: {cause}") from None
@@ -127,6 +130,20 @@ def inject(model: Any, settings: dict[str, Any]) -> None:
             layer.forward = MethodType(adapted, layer)
     if tokens:
         train_tokens(model, tokens)
+
+
+@contextmanager
+def _whole_names_in_a_mixture(model: Any, config: Any) -> Iterator[None]:
+    """peft shortens the targets to names like `up_proj`, and reads those as the experts' too."""
+    names = {name for name, _ in model.named_modules()}
+    if not (isinstance(config.target_modules, set) and experts.stacks_of_experts(model, names)):
+        yield
+        return
+    is_target = import_peft().tuners.tuners_utils.check_target_module_exists
+    whole_names = {name for name in names if is_target(config, name)}
+    config.target_modules = whole_names
+    yield
+    config.target_modules = whole_names
 
 
 def train_tokens(model: Any, tokens: list[int] | dict[str, list[int]]) -> None:
