@@ -438,6 +438,22 @@ def test_the_chunked_loss_under_a_soft_cap_and_with_trained_words(monkeypatch, f
     torch.testing.assert_close(gradients, torch.autograd.grad(wanted, plain))
 
 
+@pytest.mark.parametrize("of_hidden", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("of_weight", [torch.float32, torch.bfloat16])
+def test_the_chunked_loss_under_autocast_takes_any_mix_of_types(of_hidden, of_weight):
+    torch.manual_seed(0)
+    hidden = torch.randn(50, 16, dtype=of_hidden, requires_grad=True)
+    weight = torch.randn(101, 16, dtype=of_weight, requires_grad=True)
+    targets = torch.randint(101, (50,))
+    with torch.autocast("cpu"):
+        got = loss.chunked_cross_entropy(hidden, weight, None, targets).total
+        wanted = F.cross_entropy(F.linear(hidden, weight), targets, reduction="sum")
+    assert got.item() == pytest.approx(wanted.item(), rel=1e-3)
+    gradients = [torch.autograd.grad(total, [hidden, weight]) for total in (got, wanted)]
+    for one, other in zip(*gradients, strict=True):
+        assert (one - other).norm() < 1e-2 * other.norm()
+
+
 def test_the_softmax_s_rounding_cancels_where_one_word_takes_nearly_all():
     torch.manual_seed(0)
     logits = torch.randn(64, 32128) * 3

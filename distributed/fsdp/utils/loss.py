@@ -51,7 +51,7 @@ def chunked_cross_entropy(
     `compiled`, torch.compile fuses the passes over each chunk's logits.
     """
     chunking = _chunking(weight, gpu=weight.is_cuda if for_gpu is None else for_gpu)
-    hidden = hidden.flatten(0, -2)
+    hidden = hidden.flatten(0, -2).to(weight.dtype)  # Under autocast, the two may differ.
     targets = targets.reshape(-1, 1)
     train = torch.is_grad_enabled()
     score = _compiled_score() if compiled and train else _score_in_place
@@ -129,7 +129,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             total += (losses * counted).sum()
             hits += (guesses == targets[rows]).sum()
 
-            table = table.to(weight.dtype)  # Under autocast, the two differ.
+            table = table.to(weight.dtype)
             if d_bias is not None:
                 d_bias += (table.T @ counted.flatten().to(table.dtype))[:words]
             if d_word_rows is not None:
@@ -137,9 +137,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 table[:, word_ids] = 0  # The weight's own rows for them had no effect.
                 d_word_rows += of_words.T @ hidden[rows]
             if d_hidden is not None:
-                torch.mm(table, weight, out=d_hidden[rows]).mul_(counted)
+                torch.mul(table @ weight, counted, out=d_hidden[rows])
             if d_hidden is not None and word_rows is not None:
-                d_hidden[rows].addmm_(of_words, word_rows)
+                d_hidden[rows] += of_words @ word_rows
             if d_weight is not None and weight.dtype == torch.float32:
                 d_weight.addmm_(table.T[:words], hidden[rows] * counted)
             elif d_weight is not None:
