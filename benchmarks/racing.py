@@ -242,9 +242,13 @@ def _trainer(stock: _Stock, args: run.Flags, *, trl: str | None = None) -> Resul
 
     sharding = {}
     if gpu and args.ranks > 1:
-        # Under FSDP2, accelerate would split the embeddings that T5 and BERT tie.
-        is_causal = isinstance(args, run.CausalFlags)
-        sharding = {"fsdp": True, "fsdp_config": {"version": 2 if is_causal else 1}}
+        # By default, and under FSDP2, accelerate would split the embeddings that T5 and BERT tie.
+        inner = stock.model.get_base_model() if args.lora_rank else stock.model
+        fsdp_config = {
+            "version": 2 if isinstance(args, run.CausalFlags) else 1,
+            "transformer_layer_cls_to_wrap": [kind.__name__ for kind in models.find_blocks(inner)],
+        }
+        sharding = {"fsdp": True, "fsdp_config": fsdp_config}
     settings: dict[str, Any] = dict(
         output_dir=args.output_dir,
         use_cpu=not gpu,
