@@ -133,6 +133,14 @@ def test_a_name_reaches_both_layers_and_experts_unless_a_run_began_without():
     assert choose_targets(model, ["all-linear", "experts.down_proj"]) == (usual[0], stack)
 
 
+def test_a_product_by_groups_is_no_default_target():
+    config = transformers.AutoConfig.for_model("deepseek_v4", num_hidden_layers=1)
+    with torch.device("meta"):
+        model = AUTO["gpt2"].from_config(config)
+    kinds = {name.split(".")[-1] for name in choose_targets(model, []).target_modules}
+    assert "o_b_proj" in kinds and "o_a_proj" not in kinds
+
+
 @pytest.mark.slow
 def test_qlora_on_qwen3_30b_a3b_is_planned_to_fit_a_card_of_24_gib(lab):
     config = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, dtype="bfloat16")

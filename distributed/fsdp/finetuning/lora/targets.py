@@ -27,7 +27,7 @@ def linear_layers(model: Any) -> list[str]:
     for name, module in model.named_modules():
         # A subclass that returns something else, such as an experts' router, is no linear layer.
         is_linear = isinstance(module, nn.Linear | Conv1D)
-        is_linear &= not re.search("Router|Gate", type(module).__name__)
+        is_linear &= not re.search("Router|Gate|Grouped", type(module).__name__)
         is_fused = model.config.model_type in _MAMBAS and name.endswith("out_proj")
         runs = name.removesuffix(".base_layer") in live  # An adapter reads its base's weight.
         if is_linear and runs and module is not head and not is_fused:
