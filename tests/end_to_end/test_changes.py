@@ -258,6 +258,7 @@ def _offline_wandb(folder, script):
     return sent
 
 
+@pytest.mark.slow
 def test_weights_and_biases(lab, tmp_path):
     out, runs = _tracked(lab, "Weights & Biases", partial(_offline_wandb, tmp_path))
     sent = runs[0].results[0] + runs[1].results[0]
@@ -276,6 +277,7 @@ def _mlflow_in_a_folder(folder, script):
     no_export(script)
 
 
+@pytest.mark.slow
 def test_mlflow(lab, tmp_path):
     out, _ = _tracked(lab, "MLflow", partial(_mlflow_in_a_folder, tmp_path / "store"))
     (curve,) = tmp_path.glob("store/*/*/metrics/train/loss")

@@ -142,8 +142,17 @@ def test_importing_bitsandbytes_cannot_ask_the_hub_for_code():
     assert on_ranks(1, _what_the_import_finds) == [([None], "the package")]
 
 
-@pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("flags", ["", "--quantize nf4", "--fsdp-version 1"])
+@pytest.mark.parametrize(
+    ("flags", "tied"),
+    [
+        ("", True),
+        ("--quantize nf4", False),
+        pytest.param("", False, marks=pytest.mark.slow),
+        pytest.param("--quantize nf4", True, marks=pytest.mark.slow),
+        pytest.param("--fsdp-version 1", True, marks=pytest.mark.slow),
+        pytest.param("--fsdp-version 1", False, marks=pytest.mark.slow),
+    ],
+)
 def test_lora_teaches_a_base_to_write_a_stop_token_that_it_never_saw(lab, tmp_path, tied, flags):
     base = shutil.copytree(chat_model(lab, None), lab.new_path())
     config = transformers.AutoConfig.from_pretrained(base, tie_word_embeddings=tied)

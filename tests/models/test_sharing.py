@@ -52,6 +52,7 @@ def _graphs_after_each_call(folder, varlen):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("varlen", [False, True])
 def test_a_new_number_of_examples_compiles_nothing_anew(lab, varlen):
     folder = tiny_model(lab, "llama", num_hidden_layers=1)

@@ -168,16 +168,12 @@ def test_the_host_holds_offloaded_activations_and_pins_in_powers_of_two(lab):
     assert three > 0.8 * two  # A third of a weight is pinned as if it were a half.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "most", "sizes"),
     [
         (1, 10.2, {"intermediate_size": 14336}),
-        pytest.param(
-            2,
-            40.8,
-            {"intermediate_size": 28672, "hidden_size": 8192, "num_hidden_layers": 80},
-            marks=pytest.mark.slow,
-        ),
+        (2, 40.8, {"intermediate_size": 28672, "hidden_size": 8192, "num_hidden_layers": 80}),
     ],
 )
 def test_qlora_plans_8b_for_12_gib_and_70b_for_two_of_48(lab, ranks, most, sizes):
