@@ -159,12 +159,16 @@ def _open_stock_model(family: str, args: run.Flags) -> Any:
     return model.train()
 
 
+def _beneath_peft(model: Any, args: run.Flags) -> Any:
+    return model.get_base_model() if args.lora_rank else model
+
+
 def _plain(
     stock: _Stock, args: run.Flags, *, compiled: bool = False, grouped: bool = True
 ) -> Result:
     """FSDP2 as its manual has it, with fused AdamW, and batches `grouped` by length."""
     model = stock.model
-    inner = model.get_base_model() if args.lora_rank else model
+    inner = _beneath_peft(model, args)
     block_classes = models.find_blocks(inner)
     blocks = [module for module in model.modules() if isinstance(module, block_classes)]
     if compiled:
@@ -243,10 +247,10 @@ def _trainer(stock: _Stock, args: run.Flags, *, trl: str | None = None) -> Resul
     sharding = {}
     if gpu and args.ranks > 1:
         # By default, and under FSDP2, accelerate would split the embeddings that T5 and BERT tie.
-        inner = stock.model.get_base_model() if args.lora_rank else stock.model
+        blocks = models.find_blocks(_beneath_peft(stock.model, args))
         fsdp_config = {
             "version": 2 if isinstance(args, run.CausalFlags) else 1,
-            "transformer_layer_cls_to_wrap": [kind.__name__ for kind in models.find_blocks(inner)],
+            "transformer_layer_cls_to_wrap": [kind.__name__ for kind in blocks],
         }
         sharding = {"fsdp": True, "fsdp_config": fsdp_config}
     settings: dict[str, Any] = dict(

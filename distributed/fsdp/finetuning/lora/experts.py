@@ -20,12 +20,13 @@ class _Update(NamedTuple):
     scale: float
 
 
-def stacks_of_experts(model: nn.Module, live: set[str]) -> list[str]:
-    """The names of such weights, in the modules that are `live`."""
+def stacks_of_experts(model: nn.Module, live: set[str] | None = None) -> list[str]:
+    """The names of such weights, in the modules that are `live`, or else in all."""
     return [
         f"{owner}.{name}"
         for owner, module in model.named_modules()
-        if owner in live and "Experts" in type(module).__name__
+        if live is None or owner in live
+        if "Experts" in type(module).__name__
         for name, weight in module.named_parameters(recurse=False)
         if weight.ndim == 3
     ]

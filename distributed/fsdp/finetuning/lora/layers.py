@@ -135,15 +135,14 @@ def inject(model: Any, settings: dict[str, Any]) -> None:
 @contextmanager
 def _whole_names_in_a_mixture(model: Any, config: Any) -> Iterator[None]:
     """peft shortens the targets to names like `up_proj`, and reads those as the experts' too."""
-    names = {name for name, _ in model.named_modules()}
-    if not (isinstance(config.target_modules, set) and experts.stacks_of_experts(model, names)):
+    if not (isinstance(config.target_modules, set) and experts.stacks_of_experts(model)):
         yield
         return
     is_target = import_peft().tuners.tuners_utils.check_target_module_exists
-    whole_names = {name for name in names if is_target(config, name)}
+    whole_names = {name for name, _ in model.named_modules() if is_target(config, name)}
     config.target_modules = whole_names
     yield
-    config.target_modules = whole_names
+    config.target_modules = whole_names  # Again, since injecting has shortened them.
 
 
 def train_tokens(model: Any, tokens: list[int] | dict[str, list[int]]) -> None:

@@ -50,7 +50,7 @@ def quantize_base(model: Any, layers: list[str], device: torch.device) -> None:
     if not layers:
         raise UserError(f"{kind} has no layer that load_in_4bit would quantize. Drop --quantize.")
     linear = [name for name, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D)]
-    stacks = stacks_of_experts(model, live={name for name, _ in model.named_modules()})
+    stacks = stacks_of_experts(model)
     places = {adapters.plain_layer_name(name): name for name in linear + stacks}
     if unknown := set(layers) - places.keys():
         raise UserError(
